@@ -1,0 +1,1 @@
+"""Adversarially robust continual learning for Avalanche."""

@@ -1,0 +1,1 @@
+"""The experiment harness behind the `avalanche-robust` command."""

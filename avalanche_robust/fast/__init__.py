@@ -1,0 +1,1 @@
+"""The fast path: a frozen low-precision copy to attack, CUDA graphs, batched augmentation."""

@@ -1,0 +1,1 @@
+"""Robust accuracy, inside a strategy and outside one."""

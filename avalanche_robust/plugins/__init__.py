@@ -1,0 +1,1 @@
+"""Avalanche plugins that join the method, the attacks and the bridge."""
