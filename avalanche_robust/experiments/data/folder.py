@@ -1,0 +1,84 @@
+"""A data set as `train/CLASS/*` and `test/CLASS/*`."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from .dataset import Data
+from .images import read_images
+from .labels import canonical, from_named_labels, ordered_classes, some
+
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+IMAGE_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "ppm", "tif", "tiff", "webp")
+)
+SYSTEM_FILES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+
+
+def load_folder(root: Path) -> Data:
+    train_paths, train_labels = _list_split(_find_split(root, TRAIN_NAMES))
+    test_paths, test_labels = _list_split(_find_split(root, TEST_NAMES))
+    classes = ordered_classes(train_labels, test_labels)
+    x_train, x_test = read_images(train_paths, test_paths)
+    return from_named_labels(x_train, train_labels, x_test, test_labels, classes)
+
+
+def _find_split(root: Path, names: tuple[str, ...]) -> Path:
+    entries = _entries(root)
+    for name in names:
+        for entry in entries:
+            if entry.name.lower() == name and entry.is_dir():
+                return entry
+    found = some(entry.name for entry in entries) or "nothing"
+    raise FileNotFoundError(
+        f"{root} has no folder named {' or '.join(names)}; it holds {found}. Give the folder that "
+        "holds train/CLASS/* and test/CLASS/*, or an .npz file."
+    )
+
+
+def _list_split(split: Path) -> tuple[list[Path], list[str]]:
+    """Every image in a split, and its class."""
+    paths: list[Path] = []
+    labels: list[str] = []
+    skipped: list[Path] = []
+    for entry in _entries(split):
+        if not entry.is_dir():
+            if _is_image(entry):
+                raise ValueError(f"{entry} has no class. Move each image into {split}/CLASS/.")
+            continue
+        files = list(_files_below(entry))
+        images = list(filter(_is_image, files))
+        if not images:
+            raise ValueError(
+                f"The class folder {entry} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}). "
+                "Add some, or remove the folder."
+            )
+        paths += images
+        labels += [canonical(entry.name)] * len(images)
+        skipped += [file.relative_to(split) for file in files if not _is_image(file)]
+    if not paths:
+        raise ValueError(f"{split} has no class folders. Put the images in {split}/CLASS/.")
+    if skipped:
+        warnings.warn(f"Skipped files in {split} of no image type: {some(skipped)}.", stacklevel=2)
+    return paths, labels
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What the user put in a folder, in the same order on every file system."""
+    visible = (
+        entry
+        for entry in folder.iterdir()
+        if not entry.name.startswith(".") and entry.name.lower() not in SYSTEM_FILES
+    )
+    return sorted(visible, key=lambda entry: canonical(entry.name))
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    for entry in _entries(folder):
+        yield from _files_below(entry) if entry.is_dir() else [entry]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
