@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .dataset import Data
 from .images import read_images
-from .labels import canonical, from_named_labels, ordered_classes, some
+from .labels import canonical, from_named_labels, name_order, ordered_classes, some
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -72,7 +72,7 @@ def _entries(folder: Path) -> list[Path]:
         for entry in folder.iterdir()
         if not entry.name.startswith(".") and entry.name.lower() not in SYSTEM_FILES
     )
-    return sorted(visible, key=lambda entry: canonical(entry.name))
+    return sorted(visible, key=lambda entry: name_order(canonical(entry.name)))
 
 
 def _files_below(folder: Path) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """From the labels that people store to 0..C-1."""
 
+import math
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -18,6 +19,11 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 def canonical(name: str) -> str:
     """macOS stores an accent apart from its letter, and other systems do not."""
     return unicodedata.normalize("NFC", name)
+
+
+def name_order(name: str) -> tuple[float, str]:
+    """Numbers by value, then names."""
+    return (int(name) if name.isdecimal() else math.inf), name
 
 
 def label_names(y: np.ndarray, key: str) -> list[str]:
@@ -48,7 +54,7 @@ def label_names(y: np.ndarray, key: str) -> list[str]:
 
 
 def ordered_classes(train: Iterable[str], test: Iterable[str]) -> list[str]:
-    """The classes, which both splits must hold: by value if all are numbers, else by name."""
+    """The classes, which both splits must hold."""
     in_train, in_test = set(train), set(test)
     if unknown := sorted(in_test - in_train):
         raise ValueError(
@@ -63,8 +69,7 @@ def ordered_classes(train: Iterable[str], test: Iterable[str]) -> list[str]:
         )
     if len(in_train) < 2:
         raise ValueError(f"The only class is {some(in_train)}. Classifying needs two or more.")
-    classes = sorted(in_train)
-    return sorted(classes, key=int) if all(name.isdecimal() for name in classes) else classes
+    return sorted(in_train, key=name_order)
 
 
 def from_named_labels(
