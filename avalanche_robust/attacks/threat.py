@@ -24,6 +24,17 @@ def attack_name(attack: Attack) -> str:
     return getattr(attack, "name", None) or getattr(attack, "__name__", type(attack).__name__)
 
 
+def check_attack(attack: Attack) -> Attack:
+    if isinstance(attack, type) or not callable(attack):
+        raise TypeError(f"attack is {attack!r}; pass an attack object, such as PGD(eps=8/255).")
+    if type(attack).__module__.startswith("torchattacks."):
+        raise TypeError(
+            "A torchattacks object is bound to one model and knows nothing of normalisation. "
+            f"Pass TorchAttack(torchattacks.{type(attack).__name__}, ...) instead."
+        )
+    return attack
+
+
 def check_pixels(x: Tensor) -> None:
     if not x.is_floating_point():
         raise TypeError(f"Inputs are {x.dtype}, but attacks need floats in [0, 1]. Divide by 255.")
@@ -35,6 +46,19 @@ def check_pixels(x: Tensor) -> None:
             f"Inputs span [{low:.2f}, {high:.2f}], but an attack takes pixels in [0, 1]. "
             "Attack the images before they are normalised, and normalise inside the model."
         )
+
+
+def check_result(x_adv: Tensor, x: Tensor) -> Tensor:
+    """What an attack from outside this package returned, if that is a batch of pixels like `x`."""
+    if not isinstance(x_adv, Tensor) or x_adv.shape != x.shape:
+        raise TypeError(f"An attack must return a tensor of its input's shape, {tuple(x.shape)}.")
+    low, high = (bound.item() for bound in torch.aminmax(x_adv.detach()))
+    if not -ROUNDING <= low <= high <= 1 + ROUNDING:
+        raise ValueError(
+            f"The attack returned values in [{low:.2f}, {high:.2f}]. It is handed pixels in "
+            "[0, 1] and must return pixels: end it with clamp(0, 1)."
+        )
+    return x_adv.detach()
 
 
 def lengths(x: Tensor) -> Tensor:

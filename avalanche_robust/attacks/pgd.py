@@ -1,0 +1,84 @@
+"""Projected gradient descent on cross-entropy: the paper's attack."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from avalanche_robust.attacks.modes import eval_mode
+from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels
+
+
+@dataclass(frozen=True)
+class PGD:
+    """Climb the cross-entropy from a random start, staying within `eps` of the clean input.
+
+    Labels are class indices, or one row of class weights per input. `step_size` defaults to
+    1.75 * eps / steps, which is 2/255 at the defaults, and never to less than eps / 4.
+    """
+
+    eps: float = 8 / 255
+    steps: int = 7
+    step_size: float | None = None
+    norm: Norm = "linf"
+    random_start: bool = True
+    name: ClassVar[str] = "PGD"
+
+    def __post_init__(self) -> None:
+        Ball(self.eps, self.norm)
+        if not isinstance(self.steps, int) or self.steps < 1:
+            raise ValueError(f"steps is {self.steps!r}; PGD takes a whole number of 1 or more.")
+        if self.step_size is not None and self.step_size <= 0:
+            raise ValueError(f"step_size is {self.step_size}; it must be above 0.")
+        if self.step_size is not None and self.step_size > 2 * self.eps > 0:
+            raise ValueError(
+                f"step_size is {self.step_size:g}, wider than the whole ball of eps "
+                f"{self.eps:g}. Both are in pixel units: for 2 grey levels, pass 2/255."
+            )
+
+    @property
+    def stride(self) -> float:
+        """The step size in use."""
+        return self.step_size or self.eps * max(1.75 / self.steps, 0.25)
+
+    def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        check_pixels(x)
+        with eval_mode(model), torch.inference_mode(False):
+            x_adv = self.search(model, x.detach().clone(), y.clone())
+        if x_adv.isnan().any():
+            raise FloatingPointError(
+                "The model's gradient with respect to its input is NaN, so PGD has nothing to "
+                "follow. Look for NaN weights, or a square root or division at zero."
+            )
+        return x_adv
+
+    def search(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        """The attack without its checks, which would make a GPU wait. NaN marks a NaN gradient."""
+        ball = Ball(self.eps, self.norm)
+        project = ball.projection(x)
+        x_adv = project(x + ball.random_offset(x)) if self.random_start else x.clone()
+        for _ in range(self.steps):
+            gradient = cross_entropy_gradient(model, x_adv, y)
+            project(x_adv.add_(ball.steepest_ascent(gradient), alpha=self.stride))
+        return x_adv.add_(gradient, alpha=0)
+
+
+def cross_entropy_gradient(model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+    """The gradient of each row's cross-entropy with respect to that row."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        logits = model(x)
+    if not logits.requires_grad:
+        raise ValueError(
+            "The model's output has no gradient, so it cannot be attacked. "
+            "Remove torch.no_grad() and detach() from its forward pass."
+        )
+    # Written out, the slope needs no loss node and stays finite on logits masked with -inf.
+    probabilities = logits.detach().softmax(dim=1)
+    if y.ndim == 1:
+        slope = probabilities - one_hot(y.long(), logits.shape[1])
+    else:
+        slope = probabilities * y.sum(dim=1, keepdim=True) - y
+    return torch.autograd.grad(logits, x, slope)[0]

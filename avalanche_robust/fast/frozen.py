@@ -1,0 +1,151 @@
+"""The copy of a model that attacks search on: BatchNorm folded, bf16, channels-last."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_robust.fast.folding import foldable_pairs, folded, is_plain
+from avalanche_robust.fast.twin import twin
+
+log = logging.getLogger(__name__)
+
+CHECKED_ROWS = 4
+# The largest error allowed in a logit, as a share of the largest logit.
+FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.1
+MASKED = -100.0  # logits below this are masks, and would hide any error
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bf16 itself; emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The speed-ups in use for one model. With none, it runs in plain fp32."""
+
+    folds: dict[str, str] = field(default_factory=dict)
+    channels_last: bool = False
+    bf16: bool = False
+
+    def arrange(self, x: Tensor) -> Tensor:
+        if self.channels_last and x.ndim == 4:
+            return x.contiguous(memory_format=torch.channels_last)
+        return x
+
+    def run(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`forward(x)` in this layout and precision; the result is back in fp32."""
+        if not self.bf16:
+            return forward(self.arrange(x))
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+            return forward(self.arrange(x)).float()
+
+
+class FrozenModel:
+    """A model in eval mode as it stands now, whose only gradient is for its input."""
+
+    def __init__(self, model: nn.Module, shortcuts: Shortcuts) -> None:
+        self.source = model
+        self.shortcuts = shortcuts
+        self.net = _freeze(model, shortcuts)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.shortcuts.run(self.net, x)
+
+    @cached_property
+    def exact(self) -> "FrozenModel":
+        """The same model in its own precision, for verdicts."""
+        return self if self.shortcuts == Shortcuts() else FrozenModel(self.source, Shortcuts())
+
+
+class FastPath:
+    """Makes frozen copies of one model, with each shortcut that leaves its output as it is."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.shortcuts = Shortcuts()
+        self._structure: object = None
+        self._copies_made = 0
+
+    def freeze(self, model: nn.Module, x: Tensor) -> FrozenModel:
+        """A copy of `model`, which is in eval mode, for inputs like `x`."""
+        return FrozenModel(model, self.shortcuts_for(model, x))
+
+    def shortcuts_for(self, model: nn.Module, x: Tensor) -> Shortcuts:
+        if not self.enabled:
+            return self.shortcuts
+        layers = [(name, type(module).__name__) for name, module in model.named_modules()]
+        structure = (layers, x.shape[1:], x.dtype, x.device)
+        if structure != self._structure:
+            self._structure, self._copies_made = structure, 0
+            bf16 = x.dtype == torch.float32 and has_bf16(x.device)
+            has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
+            self.shortcuts = Shortcuts(foldable_pairs(model), has_convolution, bf16)
+        self._copies_made += 1
+        # A fresh BatchNorm does nothing and hides a wrong fold, so check again as training goes.
+        if self._copies_made in (1, 16) or self._copies_made % 256 == 0:
+            self.shortcuts = _faithful(model, x[:CHECKED_ROWS], self.shortcuts)
+        return self.shortcuts
+
+
+def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
+    """Those of the wanted shortcuts with which the copy still computes what the model does."""
+    with _random_state_kept(x.device), torch.no_grad():
+        expected = FrozenModel(model, Shortcuts())(x).clamp(min=MASKED)
+    scale = expected.masked_fill(expected == MASKED, 0).abs().max()
+    kept = Shortcuts()
+    for name, value in vars(wanted).items():
+        if not value:
+            continue
+        trial = replace(kept, **{name: value})
+        tolerance = BF16_TOLERANCE if trial.bf16 or x.is_cuda else FP32_TOLERANCE
+        try:
+            with _random_state_kept(x.device), torch.enable_grad():
+                probe = x.detach().requires_grad_()
+                logits = FrozenModel(model, trial)(probe)
+                torch.autograd.grad(logits, probe, torch.ones_like(logits))
+            if (logits.clamp(min=MASKED) - expected).abs().max() <= tolerance * scale:
+                kept = trial
+                continue
+            reason = "its output changed"
+        except Exception as error:  # such as view() on channels-last, or an operator without bf16
+            reason = str(error)
+        log.info("The fast path goes on without %s for this model: %s", name, reason)
+    return kept
+
+
+@contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        yield
+
+
+def _freeze(model: nn.Module, shortcuts: Shortcuts) -> nn.Module:
+    copies: dict[str, nn.Module] = {}
+    folded_norms = set(shortcuts.folds.values())
+
+    def detached(name: str, module: nn.Module) -> nn.Module:
+        copies[name] = module
+        module.training = False
+        tensors: dict = module._parameters
+        tensors.update({key: value.detach() for key, value in tensors.items() if value is not None})
+        return nn.Identity() if name in folded_norms else module
+
+    net = twin(model, detached)
+    for name, module in copies.items():
+        tensors: dict = module._parameters
+        if name in shortcuts.folds:
+            tensors["weight"], tensors["bias"] = folded(module, copies[shortcuts.folds[name]])
+        # Cast once here, or autocast would do it again in every step of the attack.
+        if type(module) in (nn.Conv1d, nn.Conv2d, nn.Linear) and is_plain(module):
+            for key, value in tensors.items():
+                if value is not None:
+                    tensors[key] = shortcuts.arrange(value.bfloat16() if shortcuts.bf16 else value)
+    return net
