@@ -1,0 +1,58 @@
+"""Replacing an attribute of one object for a while. No class is ever patched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextmanager
+def override(owner: Any, path: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Within the block, the attribute at a dotted path is `replace(its value)`."""
+    parent, _, name = path.rpartition(".")
+    if parent:
+        owner = attrgetter(parent)(owner)
+    before = vars(owner).get(name, _ABSENT)
+    vars(owner)[name] = stand_in = replace(getattr(owner, name))
+    try:
+        yield
+    finally:
+        # If the owner has put something else there meanwhile, that stays.
+        if vars(owner).get(name) is stand_in:
+            if before is _ABSENT:
+                del vars(owner)[name]
+            else:
+                vars(owner)[name] = before
+
+
+def wrap(owner: Any, path: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within the block, a call of the method becomes `wrapper(method, *arguments)`."""
+    return override(owner, path, lambda method: partial(wrapper, method))
+
+
+class NextEpoch:
+    """Runs a strategy's next epoch inside a context, which thus closes on any exception too."""
+
+    def __init__(self, strategy: Any, context: Callable[[], AbstractContextManager]) -> None:
+        self.cancel(strategy)
+        self.strategy = strategy
+        self.context = context
+        self.replaced = vars(strategy).get("training_epoch")
+        strategy.training_epoch = self
+
+    def __call__(self, **options: Any) -> None:
+        self.cancel(self.strategy)
+        with self.context():
+            self.strategy.training_epoch(**options)
+
+    @staticmethod
+    def cancel(strategy: Any) -> None:
+        """Early stopping announces an epoch and then never runs it."""
+        waiting = vars(strategy).get("training_epoch")
+        if isinstance(waiting, NextEpoch):
+            del strategy.training_epoch
+            if waiting.replaced is not None:
+                strategy.training_epoch = waiting.replaced

@@ -1,0 +1,105 @@
+"""Serving a strategy's batches from the device, with the sampler that the strategy chose."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.benchmarks.utils.data_loader import MultiDatasetDataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
+from torchvision import transforms
+from torchvision.transforms import v2
+
+from avalanche_robust.bridge.transforms import NORMALIZE, Pipeline, pipelines, pixel_scale
+from avalanche_robust.fast.augment import CropAndFlip
+
+MAX_BYTES = 2**30
+CROP = (transforms.RandomCrop, v2.RandomCrop)
+FLIP = (transforms.RandomHorizontalFlip, v2.RandomHorizontalFlip)
+# These treat every pixel alike and draw nothing at random, so they commute with crops and flips.
+POINTWISE = (*NORMALIZE, transforms.ToTensor, transforms.ConvertImageDtype, v2.ToImage, v2.ToDtype)
+# A dataset class from elsewhere may augment in its __getitem__, out of sight.
+KNOWN_PACKAGES = ("avalanche", "avalanche_robust", "builtins", "torch", "torchvision")
+
+
+class ResidentLoader:
+    """The batches of `loader`, decoded once and then augmented a batch at a time."""
+
+    def __init__(self, loader: Any, datasets: list, augment: CropAndFlip, device: Any) -> None:
+        self.loader = loader
+        self.augment = augment
+        chunks = [chunk for data in datasets for chunk in DataLoader(data.eval(), batch_size=1024)]
+        self.fields = [torch.cat(field).to(device) for field in zip(*chunks, strict=True)]
+        black = torch.zeros_like(self.fields[0][:1])
+        self.fill = pixel_scale(datasets[0]).to(device)(black)[
+            (..., *[slice(1)] * (black.ndim - 2))
+        ]
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        loader = self.loader if isinstance(self.loader, DataLoader) else self.loader._get_loader()
+        batches = [torch.as_tensor(batch) for batch in loader.batch_sampler or []]
+        if not batches:
+            return
+        order = torch.cat(batches).to(self.fill.device)
+        for index in order.split([len(batch) for batch in batches]):
+            x, *rest = (field[index] for field in self.fields)
+            yield [self.augment(x, self.fill), *rest]
+
+
+def resident(loader: Any, device: torch.device) -> Any:
+    """A faster loader that draws the same kind of batches, or else `loader` itself."""
+    if isinstance(loader, MultiDatasetDataLoader) and not loader.never_ending:
+        datasets, collate = (
+            [d for d in loader.datasets if len(d)],
+            loader.loader_kwargs["collate_fn"],
+        )
+    elif type(loader) is DataLoader and loader.batch_sampler is not None:
+        datasets, collate = [loader.dataset], loader.collate_fn
+    else:
+        return loader
+    if collate is not default_collate or not all(isinstance(d, AvalancheDataset) for d in datasets):
+        return loader
+    if not datasets or not isinstance(x := datasets[0].eval()[0][0], Tensor):
+        return loader
+    if x.nbytes * sum(len(dataset) for dataset in datasets) > MAX_BYTES:
+        return loader
+    recipes = {
+        _recipe(training, evaluation, x)
+        for dataset in datasets
+        for training, evaluation in zip(pipelines(dataset), pipelines(dataset.eval()), strict=True)
+    }
+    if len(recipes) > 1 or (recipe := recipes.pop()) is None:
+        return loader
+    return ResidentLoader(loader, datasets, recipe[0], device)
+
+
+def _recipe(training: Pipeline, evaluation: Pipeline, x: Tensor) -> tuple[CropAndFlip, str] | None:
+    """The augmentation and the rest, if a crop and a flip are all that set training apart."""
+    if any(type(d).__module__.partition(".")[0] not in KNOWN_PACKAGES for d in training.datasets):
+        return None
+    if not all(type(transform) in POINTWISE for transform in evaluation.transforms):
+        return None
+    padding, flip_probability, rest = 0, 0.0, []
+    for transform in training.transforms:
+        is_normalised = any(isinstance(earlier, NORMALIZE) for earlier in rest)
+        if type(transform) in FLIP and not flip_probability and x.ndim == 3:
+            flip_probability = transform.p
+        elif type(transform) in CROP and not padding and not is_normalised:
+            if not (padding := _black_padding(transform, x)):
+                return None
+        else:
+            rest.append(transform)
+    if repr(rest) != repr(list(evaluation.transforms)):
+        return None
+    return CropAndFlip(padding, flip_probability), repr(rest)
+
+
+def _black_padding(crop: Any, x: Tensor) -> int:
+    """The padding of a crop that only shifts the image over a black border; else 0."""
+    sides = set(crop.padding) if isinstance(crop.padding, list | tuple) else {crop.padding or 0}
+    only_shifts = tuple(crop.size) == x.shape[1:] and len(sides) == 1
+    return sides.pop() if only_shifts and crop.padding_mode == "constant" and not crop.fill else 0

@@ -1,0 +1,68 @@
+"""Tracking the samples that lie near the decision boundary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_robust.bridge.scorer import Scorer
+from avalanche_robust.bridge.stages import LONGEST_ONLINE_STAGE, Stages, is_online
+from avalanche_robust.method.boundary import NEW, OLD, BoundarySet
+from avalanche_robust.method.rows import Rows, join
+from avalanche_robust.plugins.step import StepPlugin
+
+POOLS = 4  # old and new, for this epoch and the next
+
+
+class BoundaryTrackingPlugin(StepPlugin):
+    """Keeps the clean samples that were misclassified under attack in the last epoch.
+
+    max_megabytes: the cap on the images held. Past it, those held are a uniform sample.
+    only_fooled: False keeps every sample, which is what plain Mixup draws from.
+    """
+
+    def __init__(self, *, max_megabytes: float = 256, only_fooled: bool = True) -> None:
+        super().__init__()
+        if not max_megabytes > 0:
+            raise ValueError(f"max_megabytes is {max_megabytes}; it must be above 0.")
+        self.max_megabytes = max_megabytes
+        self.only_fooled = only_fooled
+        self.boundary: BoundarySet | None = None
+        self.size = 0  # how many rows were fooled in the last epoch, held or not
+        self.rows_seen = 0  # out of how many
+        self._judged = 0
+        self._stages = Stages()
+        self._expected_rows = 0
+
+    @property
+    def samples(self) -> Rows | None:
+        """The boundary samples held: `.x` as pixels in [0, 1], and `.y`."""
+        if self.boundary is None:
+            return None
+        return join(self.boundary.current.side(OLD), self.boundary.current.side(NEW))
+
+    def begin_stage(self, strategy: Any, stages: Stages) -> None:
+        self.boundary, self._stages = None, stages
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        online = is_online(strategy.experience)
+        self._expected_rows = LONGEST_ONLINE_STAGE if online else len(strategy.adapted_dataset)
+
+    def meet(self, clean: Rows) -> None:
+        if self.boundary is None:
+            affordable = int(self.max_megabytes * 2**20 / POOLS / clean.x[0].nbytes)
+            self.boundary = BoundarySet(clean, max(1, min(affordable, self._expected_rows)))
+        self.boundary.meet(clean, self._stages.is_old(clean))
+
+    def judge(self, clean: Rows, adversarial_logits: Tensor) -> None:
+        assert self.boundary is not None
+        fooled = adversarial_logits.argmax(dim=1) != clean.y
+        keep = fooled if self.only_fooled else torch.ones_like(fooled)
+        self.boundary.judge(clean, self._stages.is_old(clean), keep)
+        self._judged += len(clean)
+
+    def end_epoch(self, strategy: Any, scorer: Scorer) -> None:
+        if self.boundary is not None:
+            self.size = int(self.boundary.upcoming.counts.sum())
+            self.rows_seen, self._judged = self._judged, 0
+            self.boundary.next_epoch()

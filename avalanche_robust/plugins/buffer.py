@@ -1,0 +1,72 @@
+"""iCaRL's memory as an Avalanche buffer."""
+
+from collections import defaultdict
+from typing import Any
+
+from avalanche.training.storage_policy import ExemplarsBuffer
+
+from avalanche_robust.bridge.features import extract_features
+from avalanche_robust.bridge.stages import class_keys
+from avalanche_robust.method.herding import herding_order, quotas
+from avalanche_robust.method.rows import ClassKey
+
+
+class HerdingBuffer(ExemplarsBuffer):
+    """`max_size` samples in all, shared equally by the classes seen and chosen by herding.
+
+    Each class's samples stand in order of priority, so a shrinking quota keeps the head. A class
+    that comes back is herded anew from its kept and its new samples.
+    """
+
+    buffer: Any
+
+    def __init__(self, max_size: int) -> None:
+        super().__init__(_checked(max_size))
+        self.positions: dict[ClassKey, list[int]] = {}  # of each class's samples in `buffer`
+
+    def update(self, strategy: Any, **kwargs: Any) -> None:
+        self.post_adapt(strategy, strategy.experience)
+
+    def post_adapt(self, agent: Any, exp: Any) -> None:
+        self.update_from_dataset(agent, exp.dataset)
+
+    def update_from_dataset(self, agent: Any, dataset: Any) -> None:
+        arrivals = defaultdict(list)
+        for position, key in enumerate(class_keys(dataset, agent.model), start=len(self.buffer)):
+            arrivals[key].append(position)
+        data = self.buffer.concat(dataset) if len(self.buffer) else dataset
+        candidates = self.positions | {
+            key: self.positions.get(key, []) + arrivals[key] for key in sorted(arrivals)
+        }
+        for key, quota in self._quotas(candidates).items():
+            if key in arrivals and quota:
+                order = self.priorities(agent, data.subset(candidates[key]), quota)
+                candidates[key] = [candidates[key][i] for i in order]
+        self._keep(data, candidates)
+
+    def priorities(self, agent: Any, samples: Any, count: int) -> list[int]:
+        """The best `count` of one class's samples, best first."""
+        return herding_order(extract_features(agent.model, samples), count)
+
+    def resize(self, strategy: Any, new_size: int) -> None:
+        self.max_size = _checked(new_size)
+        if self.positions:
+            self._keep(self.buffer, self.positions)
+
+    def _quotas(self, candidates: dict[ClassKey, list[int]]) -> dict[ClassKey, int]:
+        shares = quotas(self.max_size, [len(positions) for positions in candidates.values()])
+        return dict(zip(candidates, shares, strict=True))
+
+    def _keep(self, data: Any, candidates: dict[ClassKey, list[int]]) -> None:
+        kept: list[int] = []
+        self.positions = {}
+        for key, quota in self._quotas(candidates).items():
+            self.positions[key] = list(range(len(kept), len(kept) + quota))
+            kept += candidates[key][:quota]
+        self.buffer = data.subset(kept)
+
+
+def _checked(size: int) -> int:
+    if not isinstance(size, int) or size < 0:
+        raise ValueError(f"The memory's size is {size!r}; it must be a whole number of 0 or more.")
+    return size

@@ -1,0 +1,76 @@
+"""The paper's memory, for strategies that have none."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from avalanche.benchmarks.utils.utils import concat_datasets
+from avalanche.models import NCMClassifier
+from avalanche.training import plugins
+from avalanche.training.storage_policy import ExemplarsBuffer
+
+from avalanche_robust.bridge.features import extract_features
+from avalanche_robust.bridge.stages import Stages, class_keys, is_online
+from avalanche_robust.method.herding import class_mean
+from avalanche_robust.plugins.buffer import HerdingBuffer
+from avalanche_robust.plugins.step import StepPlugin, find_plugins
+
+MEAN_UPDATERS = (plugins.CurrentDataNCMUpdate, plugins.MemoryNCMUpdate, plugins.NCMOracle)
+
+
+class MemoryPlugin(StepPlugin):
+    """Trains on the union of each stage's data and a buffer, and refills that after the stage.
+
+    If the model predicts with an `NCMClassifier`, the class means come from the buffer too.
+    """
+
+    def __init__(self, storage_policy: ExemplarsBuffer | None = None) -> None:
+        super().__init__()
+        self.storage_policy = HerdingBuffer(2000) if storage_policy is None else storage_policy
+        self._pending: list[Any] = []  # the experiences of an online stage that is still open
+
+    def begin_stage(self, strategy: Any, stages: Stages) -> None:
+        if self._pending and stages.index > 0:
+            self._store(strategy, concat_datasets(self._pending))
+        self._pending = []
+
+    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        memory = self.storage_policy.buffer
+        if not len(memory):
+            return
+        if is_online(strategy.experience):  # the whole memory would drown a few new samples
+            memory = memory.subset(
+                torch.randperm(len(memory))[: len(strategy.adapted_dataset)].tolist()
+            )
+        strategy.adapted_dataset = strategy.adapted_dataset.concat(memory.train())
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        if is_online(strategy.experience):
+            self._pending.append(strategy.experience.dataset)
+        else:
+            self._store(strategy, strategy.experience.dataset)
+            self._set_class_means(strategy)
+
+    def before_eval(self, strategy: Any, **kwargs: Any) -> None:
+        if self._pending:
+            self._set_class_means(strategy)
+
+    def _store(self, strategy: Any, dataset: Any) -> None:
+        experience = strategy.experience.logging()  # a copy
+        experience.dataset = dataset
+        self.storage_policy.post_adapt(strategy, experience)
+
+    def _set_class_means(self, strategy: Any) -> None:
+        head = getattr(strategy.model, "eval_classifier", None)
+        if not isinstance(head, NCMClassifier) or find_plugins(strategy, MEAN_UPDATERS):
+            return
+        stores = [data for data in (self.storage_policy.buffer, *self._pending) if len(data)]
+        if not stores:
+            raise ValueError("A nearest-mean head needs exemplars, but the memory's size is 0.")
+        data = concat_datasets(stores)
+        features = extract_features(strategy.model, data)
+        members = defaultdict(list)
+        for position, (_, label) in enumerate(class_keys(data, strategy.model)):
+            members[label].append(position)
+        mean = class_mean if head.normalize else lambda rows: rows.mean(dim=0)
+        head.replace_class_means_dict({y: mean(features[rows]) for y, rows in members.items()})
