@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..results import read_results
 
 # Runs may differ in these and still be seeds of one experiment: the fingerprint names the data.
-INCIDENTAL = ("seed", "attacks", "data", "device")
+INCIDENTAL = ("seed", "attacks", "data", "device", "eval_samples", "autoattack_samples")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,48 @@
+"""The memory of the paper's Boundary Exemplar baseline."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from avalanche_robust.attacks.threat import Attack
+from avalanche_robust.bridge.scorer import training_scorer
+from avalanche_robust.bridge.transforms import pixel_scale
+from avalanche_robust.fast.frozen import FastPath
+from avalanche_robust.plugins.buffer import HerdingBuffer
+
+
+class BoundaryExemplarBuffer(HerdingBuffer):
+    """Herded, except that `share` of each class's list are samples misclassified under attack.
+
+    The two kinds are interleaved, so that the share holds as the quota shrinks.
+    """
+
+    def __init__(
+        self, max_size: int, attack: Attack, share: float = 0.5, fast: bool = True
+    ) -> None:
+        super().__init__(max_size)
+        if not 0 <= share <= 1:
+            raise ValueError(f"share is {share}; it must lie in [0, 1].")
+        self.attack = attack
+        self.share = share
+        self.fast = fast
+
+    def priorities(self, agent: Any, samples: Any, count: int) -> list[int]:
+        herded = super().priorities(agent, samples, count)
+        boundary = self._fooled(agent, samples.eval())
+        order: dict[int, None] = {}
+        for place in range(count):
+            boundarys_turn = int((place + 1) * self.share) > int(place * self.share)
+            candidates = boundary + herded if boundarys_turn else herded
+            order[next(index for index in candidates if index not in order)] = None
+        return list(order)
+
+    def _fooled(self, strategy: Any, samples: Any) -> list[int]:
+        scorer = training_scorer(strategy, pixel_scale(samples))
+        fast_path = FastPath(self.fast)
+        verdicts: list[bool] = []
+        for x, y, *_ in DataLoader(samples, batch_size=128):
+            x, y = scorer.scale.undo(x.to(strategy.device)), y.to(strategy.device)
+            model = fast_path.freeze(scorer, x)
+            verdicts += (model(self.attack(model, x, y)).argmax(dim=1) != y).tolist()
+        return [index for index, fooled in enumerate(verdicts) if fooled]

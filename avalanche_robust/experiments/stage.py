@@ -1,0 +1,131 @@
+"""Training one stage: a function from a checkpoint to the next, which any machine can run."""
+
+import platform
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+from avalanche_robust.bridge import pickling
+from avalanche_robust.bridge.traits import any_trait
+from avalanche_robust.experiments.benchmark import make_benchmark, sources, stage_classes
+from avalanche_robust.experiments.config import Config, pick_device
+from avalanche_robust.experiments.data import Data
+from avalanche_robust.experiments.methods import Method, Setup
+from avalanche_robust.experiments.models import Shape, restored, saved_weights
+from avalanche_robust.experiments.schedule import ProgressBar
+from avalanche_robust.experiments.scoring import Marks, score, summary
+from avalanche_robust.experiments.user_code import UserFunction
+from avalanche_robust.fast.frozen import has_bf16
+
+PACKAGES = ("avalanche-robust", "avalanche-lib", "torch", "torchvision", "pyautoattack", "numpy")
+
+
+@dataclass(frozen=True)
+class StageJob:
+    config: Config
+    method: Method
+    make_features: Callable[[Shape], torch.nn.Module]
+    index: int
+    checkpoint: bytes | None
+    threads: int | None
+    progress: bool
+
+    def placed(self, device: str, threads: int) -> "StageJob":
+        config = replace(self.config, device=device)
+        return replace(self, config=config, threads=self.threads or threads)
+
+
+@dataclass(frozen=True)
+class StageOutcome:
+    entry: dict[str, Any]
+    weights: bytes
+    marks: Marks
+    checkpoint: bytes | None  # None after the last stage
+    environment: dict[str, Any]
+
+
+def train_stage(job: StageJob, data: Data) -> StageOutcome:
+    """Every stage starts from pickled state and its own seed, so an interruption changes nothing."""
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(job.threads or threads_before)
+    try:
+        return _train_stage(job, data)
+    finally:
+        torch.set_num_threads(threads_before)
+
+
+def _train_stage(job: StageJob, data: Data) -> StageOutcome:
+    config, device = job.config, pick_device(job.config.device)
+    shape, stages = tuple(data.x_train.shape[1:]), stage_classes(config, len(data.class_names))
+    images = sources(data)
+    experience = make_benchmark(config, *images).train_stream[job.index]
+    _seed(config.seed, job.index)
+    strategy = _strategy(job, shape, len(data.class_names), device, images)
+
+    started = time.perf_counter()
+    strategy.train(experience, pin_memory=False)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    seconds = time.perf_counter() - started
+
+    so_far = stages[: job.index + 1]
+    order = [label for stage in stages for label in stage]
+    weights = saved_weights(strategy.model, shape, order, seen=sum(map(len, so_far)))
+    # What is measured is what was saved.
+    marks = score(restored(weights, job.make_features).to(device), data, config, config.attacks, {})
+    return StageOutcome(
+        entry={**summary(marks, data, so_far), "train_seconds": seconds},
+        weights=weights,
+        marks=marks,
+        checkpoint=pickling.dumps(strategy, images) if so_far != stages else None,
+        environment=_environment(device),
+    )
+
+
+def _strategy(job: StageJob, shape: Shape, classes: int, device: Any, images: list) -> Any:
+    if job.checkpoint is None:
+        strategy = job.method(Setup(job.config, job.make_features(shape), shape, classes, device))
+    else:
+        for function in (job.method, job.make_features):
+            if isinstance(function, UserFunction):
+                function.load()  # the checkpoint may refer to its file's classes
+        strategy = pickling.loads(job.checkpoint, images)
+    if any_trait(strategy, "prediction_head"):
+        raise ValueError(
+            f"{type(strategy).__name__} predicts outside its model, which is all that a run "
+            "saves. Measure it in a script of your own, with robust_accuracy_metrics."
+        )
+    for logger in strategy.evaluator.loggers:
+        if isinstance(logger, ProgressBar):
+            logger.shown = job.progress
+    return strategy
+
+
+def _seed(seed: int, stage: int) -> None:
+    state = int(np.random.SeedSequence([seed, stage]).generate_state(1)[0])
+    random.seed(state)
+    np.random.seed(state)
+    torch.manual_seed(state)
+
+
+def _environment(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in PACKAGES}},
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if on_gpu else _processor(),
+            "type": device.type,
+            "bf16": has_bf16(device),
+            "threads": torch.get_num_threads(),
+        },
+    }
+
+
+def _processor() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name", platform.machine()))
