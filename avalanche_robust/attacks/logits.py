@@ -1,0 +1,90 @@
+"""Read logits and gradients for a measurement, refusing those that would pass for robustness."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from avalanche_robust.attacks.modes import eval_mode
+from avalanche_robust.attacks.threat import Classifier, exact
+
+NAN_LOGITS = (
+    "The model returned NaN or +inf logits, so it makes no prediction to measure. "
+    "Look for diverged weights, or for a feature vector of length 0 that is normalised."
+)
+NAN_GRADIENT = (
+    "The model's input gradient is NaN or infinite, which would stop the attack and pass for "
+    "robustness. Look for sqrt, log or a division at 0, also in the unused side of torch.where."
+)
+NO_GRADIENT = (
+    "The model's output has no gradient with respect to its input, so it cannot be attacked. "
+    "Remove torch.no_grad() or detach() from its forward pass (Avalanche's NCMClassifier has one)."
+)
+
+
+@contextmanager
+def measuring(model: Classifier) -> Iterator[None]:
+    """Eval mode, with gradients off but available, even inside `torch.inference_mode`."""
+    with torch.inference_mode(False), torch.no_grad(), eval_mode(model), eval_mode(exact(model)):
+        yield
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number of 1 or more.")
+
+
+def class_labels(x: Tensor, y: Tensor) -> Tensor:
+    """One class index for each row of `x`; a soft label stands for its likeliest class."""
+    if y.ndim not in (1, 2) or len(y) != len(x) or y.shape[1:] == (1,):
+        raise ValueError(
+            f"Labels have shape {tuple(y.shape)}, but there are {len(x)} inputs. "
+            f"Pass class indices of shape ({len(x)},)."
+        )
+    return (y.argmax(1) if y.ndim == 2 else y).to(x.device, torch.long, copy=True)
+
+
+def check_logits(logits: Tensor) -> Tensor:
+    if logits.ndim != 2:
+        raise ValueError(
+            f"The model returned shape {tuple(logits.shape)}, but an attack needs one row of "
+            "logits for each input, with a column for each class."
+        )
+    if not logits.max() < torch.inf:  # -inf is allowed: it masks a class
+        raise FloatingPointError(NAN_LOGITS)
+    return logits
+
+
+def input_gradient(output: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    """The gradient of `(output * weights).sum()` for `x` alone: no parameter's `.grad` fills."""
+    if output.requires_grad:
+        (gradient,) = torch.autograd.grad(output, x, weights, allow_unused=True)
+        if gradient is not None:
+            return gradient
+    raise RuntimeError(NO_GRADIENT)
+
+
+def padded(rows: Tensor, batch_size: int) -> Tensor:
+    """Repeat rows up to a power of two: oneDNN and cuDNN prepare kernels for each batch size."""
+    size = min(batch_size, max(8, 1 << (len(rows) - 1).bit_length()))
+    return rows[torch.arange(size, device=rows.device) % len(rows)]
+
+
+def predict(model: Classifier, x: Tensor, batch_size: int) -> Tensor:
+    """Checked logits for any number of inputs, in at least single precision."""
+    parts = [check_logits(model(padded(b, batch_size)))[: len(b)] for b in x.split(batch_size)]
+    logits = torch.cat(parts)
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def first_twins(logits: Tensor, y: Tensor) -> Tensor:
+    """For each column, the first that equals it in every row. A label's column has no twin.
+
+    Growing heads give all their unseen classes one score. Taken one by one, those classes would
+    use up an attack's targets.
+    """
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    label_mark = torch.where(torch.isin(columns, y), columns, -1)
+    _, kind = torch.cat([logits, label_mark[None]]).unique(dim=1, return_inverse=True)
+    return columns.scatter_reduce(0, kind, columns, "amin", include_self=False)[kind]
