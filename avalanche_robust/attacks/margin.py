@@ -1,0 +1,193 @@
+"""A cheap attack for measuring, which spends its steps where a verdict is still open."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from avalanche_robust.attacks.autoattack import AutoAttack
+from avalanche_robust.attacks.logits import (
+    NAN_GRADIENT,
+    NAN_LOGITS,
+    check_count,
+    class_labels,
+    first_twins,
+    input_gradient,
+    measuring,
+    padded,
+    predict,
+)
+from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels, exact
+
+
+class _Round(NamedTuple):
+    targets: int  # at most this many classes for each sample, the closest first
+    steps: int
+    closed: float = 0.0  # only classes that have closed this share of their clean gap to the label
+    start: Literal["clean", "random", "best"] = "clean"
+    first_step: float = 2.0  # in units of eps; 2 crosses the ball
+    exact: bool = False
+
+
+# What follows the single steps. The first round has no threshold and starts at random, in case
+# the gradient at the clean input misleads. The last settles near-ties in the model's own precision.
+_ROUNDS = (
+    _Round(targets=1, steps=10, start="random"),
+    _Round(targets=5, steps=8, closed=0.6),
+    _Round(targets=3, steps=20, closed=0.9, start="random"),
+    _Round(targets=2, steps=20, closed=0.97, start="best", first_step=0.5, exact=True),
+)
+
+
+@dataclass(frozen=True)
+class MarginAttack:
+    """Climb a wrong class's logit minus the label's, for each of the likeliest wrong classes.
+
+    One full step towards each of `targets` classes shows how close each comes to winning, and
+    is the exact worst case of a linear model. Ever longer climbs then go to ever closer classes.
+    Only the direction of a gradient and ratios of margins are used, so logit scale is irrelevant.
+
+    Pass many samples at once: a broken one is dropped as soon as `exact(model)` confirms it, and
+    batches of `batch_size` are refilled with survivors. A survivor that met a zero gradient gets
+    AutoAttack's gradient-free Square search. Random starts come from the global generator.
+
+    Raises:
+        FloatingPointError: if a logit or a gradient is NaN.
+        RuntimeError: if the model's output has no gradient.
+    """
+
+    eps: float = 8 / 255
+    norm: Norm = "linf"
+    targets: int = 9
+    batch_size: int = 128
+
+    name: ClassVar[str] = "Margin"
+
+    def __post_init__(self) -> None:
+        Ball(self.eps, self.norm)
+        check_count("targets", self.targets)
+        check_count("batch_size", self.batch_size)
+
+    def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        check_pixels(x)
+        with measuring(model):
+            x, y = x.detach().clone(), class_labels(x, y)
+            if len(x) == 0 or self.eps == 0:
+                return x
+            logits = predict(exact(model), x, self.batch_size)
+            correct = logits.argmax(1) == y
+            if correct.any():
+                x[correct] = self._attack(model, x[correct], y[correct], logits[correct])
+            return x
+
+    def _attack(self, model: Classifier, x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
+        search = _Search(model, x, y, logits, Ball(self.eps, self.norm), self.batch_size)
+        for plan in (_Round(self.targets, steps=1), *_ROUNDS):
+            search.play(plan)
+        stuck = search.unbroken & search.met_zero_gradient
+        if stuck.any():
+            seed = int(torch.randint(2**31, ()))
+            square = AutoAttack(self.eps, self.norm, seed, self.batch_size).square
+            search.x_adv[stuck] = square(model, x[stuck], y[stuck])
+        return search.x_adv
+
+
+def _margins(logits: Tensor, y: Tensor) -> Tensor:
+    """How far each wrong class lies above the label; -inf for the label itself."""
+    label = y[:, None]
+    return (logits - logits.gather(1, label)).scatter_(1, label, -torch.inf)
+
+
+class _Search:
+    """What is known so far about a pool of samples, all classified correctly when clean."""
+
+    def __init__(
+        self, model: Classifier, x: Tensor, y: Tensor, logits: Tensor, ball: Ball, batch_size: int
+    ) -> None:
+        self.model, self.x, self.y, self.ball, self.batch_size = model, x, y, ball, batch_size
+        self.clean = _margins(logits, y)
+        self.reached = self.clean.clone()  # the highest margin seen, for each sample and class
+        self.x_adv = x.clone()
+        self.x_adv_margin = self.clean.amax(1)
+        self.unbroken = torch.ones_like(y, dtype=torch.bool)
+        self.met_zero_gradient = torch.zeros_like(self.unbroken)
+        columns = torch.arange(logits.shape[1], device=logits.device)
+        self.rivals = self.clean.isfinite() & (first_twins(logits, y) == columns)
+        self.noise = self._rounding_noise()
+
+    def _rounding_noise(self) -> float:
+        """How far a low-precision copy may misjudge a margin, going by one clean batch."""
+        if exact(self.model) is self.model:
+            return 0.0
+        rows = slice(self.batch_size)
+        rough = _margins(predict(self.model, self.x[rows], self.batch_size), self.y[rows])
+        error = rough.amax(1) - self.x_adv_margin[rows]
+        return error.nan_to_num(nan=0.0).abs().max().item()
+
+    def play(self, plan: _Round) -> None:
+        """Send each unbroken sample towards its closest classes, one class after another."""
+        untried = self.rivals.clone()
+        for _ in range(plan.targets):
+            # Clean margins are negative, so the bar rises towards 0 with `closed`.
+            close = self.reached + self.noise >= (1 - plan.closed) * self.clean
+            candidates = untried & close & self.unbroken[:, None]
+            rows = candidates.any(1).nonzero()[:, 0]
+            if len(rows) == 0:
+                return
+            targets = self.reached.masked_fill(~candidates, -torch.inf).argmax(1)
+            untried[rows, targets[rows]] = False
+            before = self.x_adv_margin.clone()
+            for batch in rows.split(self.batch_size):
+                self._climb(batch, targets, plan)
+            self._judge((self.x_adv_margin > before) & (self.x_adv_margin + self.noise >= 0))
+
+    def _climb(self, batch: Tensor, targets: Tensor, plan: _Round) -> None:
+        """Raise each row's margin towards its target, and note what is met on the way."""
+        model = exact(self.model) if plan.exact else self.model
+        rows = padded(batch, self.batch_size)
+        x, y, target = self.x[rows], self.y[rows], targets[rows]
+        best, best_margin, reached = self.x_adv[rows], self.x_adv_margin[rows], self.reached[rows]
+        project = self.ball.projection(x)
+        if plan.start == "random":
+            point = project(x + self.ball.random_offset(x))
+        else:
+            point = (best if plan.start == "best" else x).clone()
+        weights = torch.zeros_like(reached).scatter_(1, target[:, None], 1)
+        weights.scatter_(1, y[:, None], -1)
+        slopes = []
+
+        for step in range(plan.steps + 1):
+            with torch.set_grad_enabled(step < plan.steps):
+                leaf = point.detach().requires_grad_()
+                logits = model(leaf)
+            margins = _margins(logits.to(reached.dtype), y)
+            reached = reached.maximum(margins)
+            margin = margins.amax(1)
+            better = (margin > best_margin).view(-1, *[1] * (x.ndim - 1))
+            best, best_margin = point.where(better, best), margin.maximum(best_margin)
+            if step < plan.steps:
+                gradient = input_gradient(logits, leaf, weights)
+                slopes.append(gradient.abs().amax(tuple(range(1, x.ndim))))
+                decay = (1 + math.cos(math.pi * step / plan.steps)) / 2
+                size = plan.first_step * self.ball.eps * decay
+                point = project(point.add(self.ball.steepest_ascent(gradient), alpha=size))
+
+        # Checked once, after the loop, so that a GPU need not wait for the host in each step.
+        slope = torch.stack(slopes)
+        if not slope.isfinite().all():
+            raise FloatingPointError(NAN_GRADIENT)
+        if not reached.max() < torch.inf:
+            raise FloatingPointError(NAN_LOGITS)
+        real = slice(len(batch))
+        self.x_adv[batch], self.x_adv_margin[batch] = best[real], best_margin[real]
+        self.reached[batch] = reached[real]
+        self.met_zero_gradient[batch] |= (slope == 0).any(0)[real]
+
+    def _judge(self, suspects: Tensor) -> None:
+        """Let the user's own model say which of these samples are broken."""
+        if suspects.any():
+            logits = predict(exact(self.model), self.x_adv[suspects], self.batch_size)
+            self.unbroken[suspects] = logits.argmax(1) == self.y[suspects]
+            self.x_adv_margin[suspects] = _margins(logits, self.y[suspects]).amax(1)
