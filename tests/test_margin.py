@@ -260,7 +260,7 @@ def test_batches_are_refilled_with_survivors_and_come_in_few_sizes():
     robust, sizes = truly_robust(model, x, y, 0.04), []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     MarginAttack(0.04, batch_size=64)(model, x, y)
-    assert set(sizes) <= {8, 16, 32, 64}
+    assert set(sizes) <= {4, 8, 12, 16, 24, 32, 48, 64}
     assert sum(sizes) < 6 * len(x) + 100 * robust.sum()
 
 

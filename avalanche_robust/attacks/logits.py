@@ -1,5 +1,6 @@
 """Read logits and gradients for a measurement, refusing those that would pass for robustness."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -66,8 +67,9 @@ def input_gradient(output: Tensor, x: Tensor, weights: Tensor) -> Tensor:
 
 
 def padded(rows: Tensor, batch_size: int) -> Tensor:
-    """Repeat rows up to a power of two: oneDNN and cuDNN prepare kernels for each batch size."""
-    size = min(batch_size, max(8, 1 << (len(rows) - 1).bit_length()))
+    """Repeat rows up to 4, 8, 12, 16, 24, 32, 48...: kernels are prepared for each batch size."""
+    grain = max(4, 2 ** (len(rows) - 1).bit_length() // 4)
+    size = min(batch_size, grain * math.ceil(len(rows) / grain))
     return rows[torch.arange(size, device=rows.device) % len(rows)]
 
 
