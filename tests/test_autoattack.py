@@ -6,10 +6,11 @@ import pyautoattack
 import pytest
 import torch
 import torch.nn.functional as F
-from linear_models import Head, linear_problem, survivors, truly_robust
 from torch import nn
 
 from avalanche_robust.attacks.autoattack import AutoAttack
+
+from linear_models import Head, linear_problem, survivors, truly_robust
 
 EPS = 0.02
 

@@ -7,13 +7,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from linear_models import Head, linear_problem, survivors, truly_robust, worst_margin
 from pyautoattack.autopgd_base import APGDAttack_targeted
 from torch import nn
 
 from avalanche_robust.attacks.autoattack import AutoAttack
 from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.attacks.modes import eval_mode
+
+from linear_models import Head, linear_problem, survivors, truly_robust, worst_margin
 
 EPS = 0.02
 both_attacks = pytest.mark.parametrize("kind", [MarginAttack, AutoAttack])
