@@ -7,7 +7,7 @@ from avalanche_robust.attacks.torchattack import TorchAttack
 from avalanche_robust.bridge.traits import Traits
 from avalanche_robust.method.objectives import MART, TRADES
 from avalanche_robust.metrics.accuracy import robust_accuracy_metrics, robust_curve_metrics
-from avalanche_robust.metrics.loggers import CSVMetricsLogger
+from avalanche_robust.metrics.loggers import CSVMetricsLogger, WandBMetricsLogger
 from avalanche_robust.metrics.standalone import robust_accuracy, robust_curve, robust_report
 from avalanche_robust.metrics.training import adversarial_image_metrics, boundary_metrics
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
@@ -28,6 +28,7 @@ __all__ = [
     "TABAPlugin",
     "TorchAttack",
     "Traits",
+    "WandBMetricsLogger",
     "adversarial_image_metrics",
     "boundary_metrics",
     "robust_accuracy",

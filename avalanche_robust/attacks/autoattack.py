@@ -46,7 +46,8 @@ class AutoAttack:
       of a growing head) count as one.
 
     Inputs that Square cannot take, such as flat ones, are laid out on a square for it.
-    The attack always runs on `exact(model)`. A sample that it cannot break comes back unchanged.
+    Handed a low-precision copy, only FAB and Square search on it; both APGDs and every verdict
+    use `exact(model)`. A sample that it cannot break comes back unchanged.
 
     Raises:
         FloatingPointError: if a logit or a gradient is NaN.
@@ -87,11 +88,13 @@ class AutoAttack:
             if classes.count < 2:
                 return x
 
-            def adapted(images: Tensor) -> Tensor:
-                return classes.merge(_guarded(exact(model), canvas.inputs(images)))
+            def adapted(net: Classifier) -> Classifier:
+                return lambda images: classes.merge(_guarded(net, canvas.inputs(images)))
 
-            ensemble = self._ensemble(adapted, classes.count, x.device)
-            if only is not None:
+            ensemble = self._ensemble(adapted(exact(model)), classes.count, x.device)
+            if only is None:  # four fifths of the passes, for the last few samples that break
+                ensemble.fab.predict = ensemble.square.predict = adapted(model)
+            else:
                 ensemble.attacks_to_run = [only]
             images, labels = canvas.images(x[correct]), classes.index[y[correct]]
             tracer = sys.gettrace()  # pyautoattack clears it, which stops debuggers and coverage

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class CleanRowAlarm:
-    """Raises when the step's own backward pass reaches a row that was not handed out as attacked."""
+    """Raises when the step's own backward pass reaches a row that was not attacked."""
 
     def __init__(self, strategy: Any) -> None:
         self.strategy = strategy

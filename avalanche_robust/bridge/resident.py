@@ -83,7 +83,8 @@ def _recipe(training: Pipeline, evaluation: Pipeline, x: Tensor) -> tuple[CropAn
         return None
     if not all(type(transform) in POINTWISE for transform in evaluation.transforms):
         return None
-    padding, flip_probability, rest = 0, 0.0, []
+    padding, flip_probability = 0, 0.0
+    rest: list[Any] = []
     for transform in training.transforms:
         is_normalised = any(isinstance(earlier, NORMALIZE) for earlier in rest)
         if type(transform) in FLIP and not flip_probability and x.ndim == 3:

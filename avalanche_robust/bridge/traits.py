@@ -134,7 +134,8 @@ def traits_of(strategy: Any) -> list[tuple[Any, Traits]]:
         rows = [TABLE[kind] for kind in type(owner).__mro__ if kind in TABLE]
         if (declared := getattr(owner, "robust_traits", None)) is not None:
             rows.append(declared)
-        if not rows and any(isinstance(value, ExemplarsBuffer) for value in vars(owner).values()):
+        attributes = getattr(owner, "__dict__", {}).values()  # PackNet lists a list as a plugin
+        if not rows and any(isinstance(value, ExemplarsBuffer) for value in attributes):
             rows.append(REPLAYS)
         found += [(owner, traits) for traits in rows]
     return found

@@ -15,6 +15,7 @@ from avalanche_robust.experiments.config import AttackName, Config, Protocol, pr
 from avalanche_robust.experiments.report import write_report
 from avalanche_robust.experiments.runner import run
 from avalanche_robust.experiments.saved import evaluate
+from avalanche_robust.experiments.speed.command import Speed
 from avalanche_robust.experiments.table import stage_table
 
 
@@ -48,8 +49,14 @@ class Compare:
 
     def execute(self) -> None:
         out = self.out or _default_folder(self.protocol)
-        places = {"workers": self.workers, "ray_address": self.ray_address}
-        failures = compare(self.protocol, self.methods, self.seeds, out, **places)
+        failures = compare(
+            self.protocol,
+            self.methods,
+            self.seeds,
+            out,
+            workers=self.workers,
+            ray_address=self.ray_address,
+        )
         if len(failures) < len(set(self.methods)) * len(set(self.seeds)):
             Report(out).execute()
         if failures:
@@ -103,6 +110,7 @@ def main(arguments: list[str] | None = None) -> None:
             | Annotated[Compare, tyro.conf.subcommand("compare", default=Compare(protocol))]
             | Annotated[Report, tyro.conf.subcommand("report")]
             | Annotated[Evaluate, tyro.conf.subcommand("evaluate")]
+            | Annotated[Speed, tyro.conf.subcommand("speed")]
         )
         tyro.cli(commands, args=arguments, prog="avalanche-robust").execute()
     except (ValueError, OSError, FloatingPointError) as error:

@@ -127,7 +127,9 @@ _worker_data: list[Data] = []
 
 
 def _start_worker(arrays: dict) -> None:
-    tensors = {k: v if isinstance(v, list) else torch.from_numpy(v) for k, v in arrays.items()}
+    tensors: dict = {
+        k: v if isinstance(v, list) else torch.from_numpy(v) for k, v in arrays.items()
+    }
     _worker_data.append(Data(**tensors))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -39,8 +39,8 @@ class Setup:
     def mem_size(self) -> int:
         return self.config.mem_size or 0
 
-    def model(self, nearest_mean: bool = False) -> Any:
-        return with_head(self.features, self.shape, self.classes, nearest_mean)
+    def model(self, nearest_mean: bool = False, masked: bool = True) -> Any:
+        return with_head(self.features, self.shape, self.classes, nearest_mean, masked)
 
     def options(self, model: nn.Module, *plugins: Any, lr_factor: float = 1) -> dict[str, Any]:
         """The arguments of any strategy: optimizer, schedule, batch size, epochs and device.
@@ -61,8 +61,9 @@ class Setup:
             "evaluator": EvaluationPlugin(loggers=[ProgressBar()]),
         }
 
-    def strategy(self, kind: type, *plugins: Any, nearest_mean: bool = False, **own: Any) -> Any:
-        model = self.model(nearest_mean)
+    def strategy(self, kind: type, *plugins: Any, model: Any = None, **own: Any) -> Any:
+        """An Avalanche strategy of this kind with these plugins; `own` are its own arguments."""
+        model = self.model() if model is None else model
         options = self.options(model, *plugins)
         return kind(model=model, criterion=nn.CrossEntropyLoss(), **options, **own)
 
@@ -79,7 +80,9 @@ Method = Callable[[Setup], Any]
 
 
 def from_the_paper(setup: Setup, **changes: Any) -> Any:
-    return setup.strategy(avalanche.Naive, setup.taba(**changes), nearest_mean=True)
+    return setup.strategy(
+        avalanche.Naive, setup.taba(**changes), model=setup.model(nearest_mean=True)
+    )
 
 
 def boundary_exemplar(setup: Setup) -> Any:
@@ -101,7 +104,7 @@ def joint(setup: Setup) -> Any:
 
 
 def icarl(setup: Setup) -> Any:
-    model = setup.model()
+    model = setup.model(masked=False)  # its binary loss trains the unseen classes' outputs too
     return avalanche.ICaRL(
         feature_extractor=model.feature_extractor,
         classifier=model.classifier,
@@ -121,9 +124,14 @@ def with_memory(kind: type, setup: Setup) -> Any:
     return setup.strategy(kind, mem_size=setup.mem_size)
 
 
-def with_replay_batches(kind: type, setup: Setup) -> Any:
+def der(setup: Setup) -> Any:
+    # It regresses on stored logits, which must not be masks.
+    return with_replay_batches(avalanche.DER, setup, model=setup.model(masked=False))
+
+
+def with_replay_batches(kind: type, setup: Setup, **own: Any) -> Any:
     rows = min(setup.config.batch_size, setup.mem_size)  # with more, these would never replay
-    return setup.strategy(kind, mem_size=setup.mem_size, batch_size_mem=rows)
+    return setup.strategy(kind, mem_size=setup.mem_size, batch_size_mem=rows, **own)
 
 
 def without_memory(kind: type, setup: Setup, **own: Any) -> Any:
@@ -145,7 +153,7 @@ AVALANCHE: dict[str, Method] = {
     "lwf": partial(without_memory, avalanche.LwF, alpha=1.0, temperature=2.0),
     "gdumb": partial(with_memory, avalanche.GDumb),
     "agem": agem,
-    "der": partial(with_replay_batches, avalanche.DER),
+    "der": der,
     "er_ace": partial(with_replay_batches, avalanche.ER_ACE),
     "icarl": icarl,
 }

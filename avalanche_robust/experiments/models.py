@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torchvision
-from avalanche.models import NCMClassifier, TrainEvalModel
+from avalanche.models import IncrementalClassifier, NCMClassifier, TrainEvalModel
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
@@ -77,13 +77,19 @@ class NearestMean(nn.Module):
             return -torch.cdist(normalize(features.float()), self.means)
 
 
-def with_head(features: nn.Module, shape: Shape, classes: int, nearest_mean: bool) -> Any:
-    """A model to train: a linear head, and Avalanche's nearest-mean head to predict with if asked."""
+def with_head(
+    features: nn.Module, shape: Shape, classes: int, nearest_mean: bool, masked: bool = True
+) -> Any:
+    """A model to train: a linear head, and Avalanche's nearest-mean head to predict with if asked.
+
+    masked: classes stay out of the softmax until they arrive. Otherwise their logits are pushed
+        far down, and the loss with which they then start wrecks the last layer's features.
+    """
     with eval_mode(features), torch.no_grad():
         output = features(torch.zeros(2, *shape))
     if output.ndim != 2:
         raise ValueError(f"The model returns shape {tuple(output.shape)}; end it with Flatten().")
-    head = nn.Linear(output.shape[1], classes)
+    head = IncrementalClassifier(output.shape[1], classes, masking=masked)
     if nearest_mean:
         return TrainEvalModel(features, head, NCMClassifier())
     return Classifier(features, head)
@@ -93,8 +99,9 @@ def saved_weights(model: Any, shape: Shape, classes: list[int], seen: int) -> by
     """Tensors and numbers only. `classes` are the data's labels in the order of the outputs."""
     if isinstance(model, TrainEvalModel):
         head = {"means": model.eval_classifier.class_means[:seen]}
-    elif isinstance(model, Classifier) and isinstance(model.classifier, nn.Linear):
-        head = {name: tensor[:seen] for name, tensor in model.classifier.state_dict().items()}
+    elif isinstance(model, Classifier) and isinstance(model.classifier, IncrementalClassifier):
+        linear = model.classifier.classifier
+        head = {name: tensor[:seen] for name, tensor in linear.state_dict().items()}
     else:
         raise ValueError("A method's strategy must train the model that setup.model() returned.")
     content = {

@@ -51,7 +51,7 @@ class StageOutcome:
 
 
 def train_stage(job: StageJob, data: Data) -> StageOutcome:
-    """Every stage starts from pickled state and its own seed, so an interruption changes nothing."""
+    """Every stage starts from pickled state and its own seed, so a stop changes nothing."""
     threads_before = torch.get_num_threads()
     torch.set_num_threads(job.threads or threads_before)
     try:
@@ -84,7 +84,7 @@ def _train_stage(job: StageJob, data: Data) -> StageOutcome:
         weights=weights,
         marks=marks,
         checkpoint=pickling.dumps(strategy, images) if so_far != stages else None,
-        environment=_environment(device),
+        environment=environment(device),
     )
 
 
@@ -114,7 +114,7 @@ def _seed(seed: int, stage: int) -> None:
     torch.manual_seed(state)
 
 
-def _environment(device: torch.device) -> dict[str, Any]:
+def environment(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     return {
         "versions": {"python": platform.python_version(), **{p: version(p) for p in PACKAGES}},

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module behind `torch.compile`, whose graph knows only the original's weights."""
-    return module._modules.get("_orig_mod") or module
+    return getattr(module, "_orig_mod", module) if "_orig_mod" in module._modules else module
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

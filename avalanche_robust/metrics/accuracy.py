@@ -175,7 +175,7 @@ class RobustAccuracy(RobustMetric):
             yield f"RobustHigh95_{name}", "", high
 
     def _change(self, name: str, drops: list[float | None]) -> Iterator[Figure]:
-        """Nothing where no earlier figure exists, since 0 would claim that nothing was forgotten."""
+        """Nothing where no earlier figure exists: 0 would claim that nothing was forgotten."""
         known = [drop for drop in drops if drop is not None]
         if known and "forgetting" in self.wanted:
             yield f"RobustForgetting_{name}", "", mean(known)

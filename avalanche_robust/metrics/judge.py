@@ -33,11 +33,13 @@ def named(attacks: Attacks) -> dict[str, Attack]:
     """The attacks by their names in metric keys; `MarginAttack` if none is given."""
     if attacks is None:
         attacks = MarginAttack()
-    if isinstance(attacks, Mapping) and attacks:
+    if isinstance(attacks, Mapping | Sequence) and not attacks:
+        raise ValueError("No attack is listed; leave the argument out for MarginAttack.")
+    if isinstance(attacks, Mapping):
         return {name: check_attack(attack) for name, attack in attacks.items()}
     listed = [check_attack(a) for a in (attacks if isinstance(attacks, Sequence) else [attacks])]
     names = [attack_name(attack) for attack in listed]
-    if not names or len(set(names)) < len(names):
+    if len(set(names)) < len(names):
         raise ValueError(
             f"The attacks are named {names}, but a figure needs one attack of its own. "
             "Name them apart: attack={'Weak': PGD(eps=2/255), 'Strong': PGD()}."

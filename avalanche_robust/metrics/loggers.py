@@ -1,12 +1,18 @@
 """Loggers for where Avalanche's own lose these metrics."""
 
 import csv
+import os
+import secrets
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from avalanche.logging import BaseLogger
+from avalanche.evaluation.metric_results import AlternativeValues, TensorImage
+from avalanche.logging import BaseLogger, WandBLogger
+from matplotlib.figure import Figure
+from PIL.Image import Image
 from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
 HEADER = ["step", "metric", "value"]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -35,3 +41,27 @@ class CSVMetricsLogger(BaseLogger):
     def _append(self, row: list[Any]) -> None:
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.writer(file).writerow(row)
+
+
+class WandBMetricsLogger(WandBLogger):
+    """Avalanche's `WandBLogger`, without its calls of two names that wandb no longer has."""
+
+    def before_run(self) -> None:
+        self.init_kwargs.setdefault("id", os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4))
+        super().before_run()
+
+    def log_single_metric(self, name: str, value: Any, x_plot: int) -> None:
+        if name.startswith("WeightCheckpoint"):
+            super().log_single_metric(name, value, x_plot)
+            return
+        self.step = x_plot
+        if isinstance(value, AlternativeValues):
+            value = value.best_supported_value(Image, Tensor, TensorImage, Figure, float, int)
+        if isinstance(value, TensorImage):
+            value = to_pil_image(value.image)
+        if isinstance(value, Image | Figure):
+            self.wandb.log({name: self.wandb.Image(value)}, step=x_plot)
+        elif isinstance(value, Tensor):
+            self.wandb.log({name: self.wandb.Histogram(value.flatten().tolist())}, step=x_plot)
+        elif isinstance(value, Real):
+            self.wandb.log({name: value}, step=x_plot)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue, TensorImage
@@ -45,18 +44,11 @@ class BoundarySize(_Stateless):
         ]
 
 
-class Picture(TensorImage):
-    """Text loggers skip it, TensorBoard reads `.image`, and Weights & Biases reads it as an array."""
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return self.image.permute(1, 2, 0).numpy().copy()
-
-
 class AdversarialImages(_Stateless):
     def __init__(self, samples: int) -> None:
         super().__init__()
         self.samples = samples
-        self._picture: Picture | None = None
+        self._picture: TensorImage | None = None
 
     def after_training_epoch(self, strategy: Any) -> None:
         plugins = find_plugins(strategy, AdversarialTrainingPlugin)
@@ -69,7 +61,7 @@ class AdversarialImages(_Stateless):
             raise ValueError(f"Inputs of shape {tuple(lines[0].shape[1:])} are no images to show.")
         width = min(self.samples, *map(len, lines))
         grid = make_grid(torch.cat([line[:width] for line in lines]).cpu(), nrow=width, pad_value=1)
-        self._picture = Picture(convert_image_dtype(grid.contiguous(), torch.uint8))
+        self._picture = TensorImage(convert_image_dtype(grid.contiguous(), torch.uint8))
 
     def after_training_exp(self, strategy: Any) -> list[MetricValue]:
         picture, self._picture = self._picture, None

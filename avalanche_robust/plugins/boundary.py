@@ -48,10 +48,13 @@ class BoundaryTrackingPlugin(StepPlugin):
         online = is_online(strategy.experience)
         self._expected_rows = LONGEST_ONLINE_STAGE if online else len(strategy.adapted_dataset)
 
+    def make_boundary(self, like: Rows, expected_rows: int) -> BoundarySet:
+        affordable = int(self.max_megabytes * 2**20 / POOLS / like.x[0].nbytes)
+        return BoundarySet(like, max(1, min(affordable, expected_rows)))
+
     def meet(self, clean: Rows) -> None:
         if self.boundary is None:
-            affordable = int(self.max_megabytes * 2**20 / POOLS / clean.x[0].nbytes)
-            self.boundary = BoundarySet(clean, max(1, min(affordable, self._expected_rows)))
+            self.boundary = self.make_boundary(clean, self._expected_rows)
         self.boundary.meet(clean, self._stages.is_old(clean))
 
     def judge(self, clean: Rows, adversarial_logits: Tensor) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.utils.utils import concat_datasets
 from avalanche.models import NCMClassifier
 from avalanche.training import plugins
@@ -56,9 +57,7 @@ class MemoryPlugin(StepPlugin):
             self._set_class_means(strategy)
 
     def _store(self, strategy: Any, dataset: Any) -> None:
-        experience = strategy.experience.logging()  # a copy
-        experience.dataset = dataset
-        self.storage_policy.post_adapt(strategy, experience)
+        self.storage_policy.post_adapt(strategy, DatasetExperience(dataset=dataset))
 
     def _set_class_means(self, strategy: Any) -> None:
         head = getattr(strategy.model, "eval_classifier", None)

@@ -1,0 +1,1 @@
+"""Timing each thing that a user calls, beside the peers and on equal work."""
