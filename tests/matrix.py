@@ -339,7 +339,9 @@ ROWS = [
     Row("BiC", bic(as_plugin=False), **OWN, distillation="own", note=BIC_FIX),
     Row("BiCPlugin", bic(as_plugin=True), **OWN, distillation="own", note=BIC_FIX),
     Row("SCR", scr, **OWN, note=PROTOTYPES),
-    *both("CoPE", "CoPEPlugin", COPE, **OWN, note=PROTOTYPES),
+    *both(
+        "CoPE", "CoPEPlugin", COPE, COPE | {"alpha": 0.1, "max_it_cnt": 99}, **OWN, note=PROTOTYPES
+    ),
     plain("MER", {"mem_size": 24, "batch_size_mem": 4, "n_inner_steps": 1}, **OWN, note=META),
     Row(
         "lamaml.LaMAML",

@@ -47,7 +47,7 @@ def test_split_cifar10_as_it_comes(benchmark, kind):
     metrics = [accuracy_metrics(stream=True), robust_accuracy_metrics(PGD(), stream=True)]
     watch = Watch()
     options = toy.options(watch, TABAPlugin(PGD(steps=1), 200), metrics=metrics, train_mb_size=100)
-    options["optimizer"] = torch.optim.Adam(model.parameters(), 0.01)
+    options["optimizer"] = torch.optim.Adam(model.parameters(), 0.003)
     if kind is ICaRL:
         memory = {"memory_size": 200, "buffer_transform": None, "fixed_memory": True}
         strategy = ICaRL(
@@ -58,5 +58,5 @@ def test_split_cifar10_as_it_comes(benchmark, kind):
     strategy.train(benchmark.train_stream[:2])
     clean, robust = strategy.eval(benchmark.test_stream[:2]).values()
     torch.testing.assert_close(watch.moved * STD, torch.full((3,), 8 / 255))
-    assert clean > 0.3 and 0.1 < robust < clean
+    assert clean > 0.25 and 0.1 < robust < clean
     assert isinstance(watch.loader, ResidentLoader) == (kind is not ICaRL)

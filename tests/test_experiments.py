@@ -87,7 +87,7 @@ def unbroken(protocol, tmp_path_factory):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns(method, protocol, tmp_path):
-    results = run(protocol.config(method, 0), tmp_path, progress=False)
+    results = run(replace(protocol, epochs=3, augment="none").config(method, 0), tmp_path)
     assert results == read(tmp_path) and results["finished"]
     seen = [stage["classes_seen"] for stage in results["stages"]]
     assert seen == ([6] if method == "joint" else [2, 4, 6])

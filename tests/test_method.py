@@ -102,7 +102,7 @@ def test_balance_adds_the_log_class_count_to_the_trained_logits_only():
     plugin = TABAPlugin(ATTACK, 8, mixed_rows=0, distillation_weight=0, fast=False)
     toy.trained(step, plugin, stream=toy.benchmark().train_stream[:2], train_epochs=1)
     logits = step.model(toy.NORMALIZE(slow_pgd(step.model, step.x, step.y)))
-    counts = torch.tensor([4, 4, 16, 16, 16, 16]) + 1.0  # unseen classes count as the commonest
+    counts = torch.tensor([4, 4, 16, 16, 0, 0]) + 1.0
     step.assert_equals(cross_entropy(logits + counts.log(), step.y))
 
 

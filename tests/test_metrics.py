@@ -215,7 +215,15 @@ def test_the_verdict_comes_from_the_users_precision():
     assert robust_accuracy(model, [(x, y)], PGD(0.1, steps=20)) == 0.5
 
 
-PREDICTORS = ["ICaRL", "SCR", "BiC", "CoPE", "MemoryFeCAMUpdate", "PNNStrategy", "LearningToPrompt"]
+PREDICTORS = [
+    "ICaRL",
+    "SCR",
+    "BiC",
+    "CoPEPlugin",
+    "MemoryFeCAMUpdate",
+    "PNNStrategy",
+    "LearningToPrompt",
+]
 
 
 @pytest.mark.parametrize("name", PREDICTORS)
@@ -272,7 +280,11 @@ def test_tasks_not_trained_yet_score_no_robustness_from_their_zero_gradient():
     metrics = [robust_accuracy_metrics(MarginAttack(EPS), experience=True, by_class=True)]
     benchmark = toy.benchmark(task_labels=True, class_ids_from_zero_in_each_exp=True)
     strategy = toy.trained(
-        model=toy.MultiHeadNet(), metrics=metrics, stream=benchmark.train_stream[:1]
+        model=toy.MultiHeadNet(),
+        metrics=metrics,
+        lr=0.2,
+        train_epochs=5,
+        stream=benchmark.train_stream[:1],
     )
     found = strategy.eval(benchmark.test_stream)
     assert found[f"RobustAcc_Margin_Exp/{TEST}/Exp000"] > 0.5

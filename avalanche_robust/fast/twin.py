@@ -40,6 +40,7 @@ def twin(
     return edit(name, copied)
 
 
+@torch.no_grad()
 def independent_copy(model: nn.Module) -> nn.Module:
     """A deep copy in eval mode, also of a model that keeps activations of its last pass."""
     activations = {

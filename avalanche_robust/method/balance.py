@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 class ClassPrior:
@@ -11,13 +12,14 @@ class ClassPrior:
     It counts the labels that pass, so it is right for whatever sampler the strategy uses.
     """
 
-    def __init__(self, seen: Tensor) -> None:
-        self.seen = seen
-        self.counts = torch.ones_like(seen, dtype=torch.float32)
+    def __init__(self) -> None:
+        self.counts = torch.zeros(0)
 
-    def count(self, weights: Tensor) -> None:
-        self.counts += weights.sum(dim=0)
-
-    def offsets(self) -> Tensor:
-        # Unseen classes get none, so that training keeps pushing their logits out of the way.
-        return (self.counts / self.counts.max()).log() * self.seen
+    def offsets_after(self, weights: Tensor) -> Tensor:
+        """Count a batch's class weights, and return log(count / largest count)."""
+        grown = pad(self.counts.to(weights), (0, weights.shape[1] - len(self.counts)))
+        self.counts = grown + weights.sum(dim=0)
+        # Classes yet to come count once, so their logits are hardly pushed down. Pushed far, they
+        # would start their stage with a loss that wrecks the features.
+        smoothed = self.counts + 1
+        return (smoothed / smoothed.max()).log()

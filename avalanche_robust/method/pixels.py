@@ -53,7 +53,9 @@ class PixelScale(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         if self.is_identity:
             return pixels
-        return (pixels - _per_channel(self.mean, pixels)) / _per_channel(self.std, pixels)
+        # A new tensor, since autograd cannot save a buffer that was made under inference_mode.
+        gain = self.std.reciprocal()
+        return (pixels - _per_channel(self.mean, pixels)) * _per_channel(gain, pixels)
 
     def undo(self, inputs: Tensor) -> Tensor:
         if not inputs.is_floating_point():
