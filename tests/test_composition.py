@@ -282,8 +282,17 @@ def test_a_strategy_that_skips_the_callbacks_is_an_error():
                 self.mbatch = batch
                 self._after_training_iteration()
 
-    with pytest.raises(RuntimeError, match="was not attacked"):
-        toy.trained(adversarial(), kind=Silent)
+    class Mute(Naive):
+        def training_epoch(self, **kwargs):
+            pass
+
+    class NoEpochs(Naive):
+        def _train_exp(self, *arguments, **kwargs):
+            self.training_epoch()
+
+    for kind in (Silent, Mute, NoEpochs):
+        with pytest.raises(RuntimeError, match="was not attacked"):
+            toy.trained(adversarial(), kind=kind)
 
 
 @pytest.mark.parametrize("extra", [list, lambda: [plugins.ReplayPlugin(12)]])

@@ -4,7 +4,7 @@ For one epoch, the strategy's own step methods are wrapped. The batch is thus at
 plugins have shaped it, and our losses join after all plugins have added or scaled theirs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -51,6 +51,7 @@ class TrainingLoop:
         self.steps = steps
         self.scorer = steps.scorer
         self._alarm = CleanRowAlarm(strategy)
+        self._has_attacked = False
         self._clean_x: Tensor | None = None
         self._unscored: Rows | None = None
         self._offsets: Tensor | None = None
@@ -81,6 +82,8 @@ class TrainingLoop:
                 self._alarm.arm()
                 stack.callback(self._alarm.disarm)
             yield
+        if not (self._has_attacked or strategy._stop_training or _is_empty(strategy.dataloader)):
+            raise unattacked(strategy, "_before_forward")
 
     def attacked(self, batch: Any) -> Any:
         """A batch from outside `mbatch`, with its inputs made adversarial."""
@@ -104,7 +107,7 @@ class TrainingLoop:
 
     def _attack_minibatch(self) -> None:
         batch = self.strategy.mbatch = list(self.strategy.mbatch)
-        self._clean_x, self._offsets = batch[0], None
+        self._clean_x, self._offsets, self._has_attacked = batch[0], None, True
         with self._alarm.muted():
             self._unscored = self.steps.begin(self._rows(batch))
         batch[0] = self._inputs(self._unscored.x[: len(batch[0])])
@@ -189,10 +192,7 @@ class TrainingLoop:
     def _end_step(self, after_iteration: Callable[..., None], **options: Any) -> None:
         strategy = self.strategy
         if self._clean_x is None:
-            raise RuntimeError(
-                f"{type(strategy).__name__} took a step without calling self._before_forward(), "
-                "so its batch was not attacked. Call it in training_epoch, before the forward pass."
-            )
+            raise unattacked(strategy, "_before_forward")
         self.steps.watch(strategy.loss)
         # A plugin that fills its buffer now must not store adversarial images.
         strategy.mbatch[0], self._clean_x = self._clean_x, None
@@ -216,3 +216,14 @@ class TrainingLoop:
         x = self.scorer.scale(pixels).contiguous()
         self._alarm.trust(x)
         return x
+
+
+def unattacked(strategy: Any, callback: str) -> RuntimeError:
+    return RuntimeError(
+        f"{type(strategy).__name__} trained without calling self.{callback}(), so its batch was "
+        "not attacked. Call it where Avalanche's own templates do."
+    )
+
+
+def _is_empty(loader: Any) -> bool:
+    return isinstance(loader, Sized) and len(loader) == 0

@@ -36,6 +36,12 @@ class ResidentLoader:
             (..., *[slice(1)] * (black.ndim - 2))
         ]
 
+    def __getattr__(self, name: str) -> Any:
+        """Plugins may ask the strategy's loader for its `dataset` or `batch_size`."""
+        if name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
     def __len__(self) -> int:
         return len(self.loader)
 

@@ -22,6 +22,8 @@ from avalanche_robust.experiments.schedule import ProgressBar
 from avalanche_robust.experiments.scoring import Marks, score, summary
 from avalanche_robust.experiments.user_code import UserFunction
 from avalanche_robust.fast.frozen import has_bf16
+from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
+from avalanche_robust.plugins.step import find_plugins
 
 PACKAGES = ("avalanche-robust", "avalanche-lib", "torch", "torchvision", "pyautoattack", "numpy")
 
@@ -74,6 +76,8 @@ def _train_stage(job: StageJob, data: Data) -> StageOutcome:
         torch.cuda.synchronize(device)
     seconds = time.perf_counter() - started
 
+    for tracker in find_plugins(strategy, BoundaryTrackingPlugin):
+        tracker.boundary = None  # most of a checkpoint's size, and the next stage starts anew
     so_far = stages[: job.index + 1]
     order = [label for stage in stages for label in stage]
     weights = saved_weights(strategy.model, shape, order, seen=sum(map(len, so_far)))

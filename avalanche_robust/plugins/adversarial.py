@@ -9,7 +9,7 @@ from avalanche.core import SupervisedPlugin
 
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.attacks.threat import Attack, check_attack
-from avalanche_robust.bridge.loop import TrainingLoop
+from avalanche_robust.bridge.loop import TrainingLoop, unattacked
 from avalanche_robust.bridge.overrides import NextEpoch, override
 from avalanche_robust.bridge.resident import resident
 from avalanche_robust.bridge.scorer import training_scorer
@@ -54,6 +54,7 @@ class AdversarialTrainingPlugin(SupervisedPlugin):
         self.scale = PixelScale.given(normalization, bounds)
         self.fast = fast
         self.last_step: Step | None = None  # for metrics, until the experience ends
+        self._epoch_announced = False
         self._stages = Stages()
         self._fast_path = FastPath(fast)
         self._graphs = GraphCache()
@@ -91,10 +92,14 @@ class AdversarialTrainingPlugin(SupervisedPlugin):
                 part.begin_stage(strategy, self._stages)
 
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        self._epoch_announced = True
         if self._leads(strategy):
             NextEpoch(strategy, partial(self._adversarial_epoch, strategy))
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        if strategy.train_epochs > 0 and not self._epoch_announced:
+            raise unattacked(strategy, "_before_training_epoch")
+        self._epoch_announced = False
         NextEpoch.cancel(strategy)
         self._graphs, self._loaders, self.last_step = GraphCache(), (None, None), None
 

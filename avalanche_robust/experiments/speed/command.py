@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, get_args
 
+from avalanche_robust.attacks.autoattack import AutoAttack
+from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.experiments.config import pick_device
 from avalanche_robust.experiments.data import load_data
 from avalanche_robust.experiments.results import read_results
@@ -15,7 +17,17 @@ from avalanche_robust.experiments.saved import load_model
 from avalanche_robust.experiments.speed.timing import HEADER, Row
 from avalanche_robust.experiments.stage import environment
 
-Part = Literal["resnet", "other-nets", "pgd", "herding", "scaling", "attacks", "whole-run"]
+Part = Literal[
+    "resnet",
+    "other-nets",
+    "pgd",
+    "herding",
+    "scaling",
+    "trained-pgd",
+    "margin",
+    "autoattack",
+    "whole-run",
+]
 
 
 @dataclass
@@ -23,7 +35,7 @@ class Speed:
     """Time each path beside Avalanche with torchattacks, plain and tuned, as a Markdown table."""
 
     run: Path | None = None
-    """A finished run at eps 8/255, whose model and data serve `attacks` and `whole-run`."""
+    """A finished run at eps 8/255, whose model and data serve the last four parts."""
     only: tuple[Part, ...] = ()
     """By default every part that can run."""
     rounds: int = 2
@@ -61,11 +73,12 @@ class Speed:
         }
         parts: dict = {k: partial(part, device, self.rounds) for k, part in on_random_data.items()}
         if self.run is not None:
-            model, source = (
-                load_model(self.run),
-                read_results(self.run / "results.json")["config"]["data"],
+            source = read_results(self.run / "results.json")["config"]["data"]
+            trained = measuring.TrainedModel(
+                load_model(self.run), load_data(source), self.autoattack_samples, device
             )
-            sizes = self.autoattack_samples, device, self.rounds
-            parts["attacks"] = lambda: measuring.trained(model, load_data(source), *sizes)
+            parts["trained-pgd"] = partial(trained.pgd, self.rounds)
+            parts["margin"] = partial(trained.beside_pyautoattack, MarginAttack())
+            parts["autoattack"] = partial(trained.beside_pyautoattack, AutoAttack())
             parts["whole-run"] = partial(whole_run.whole_run, source, self.epochs, device)
         return parts

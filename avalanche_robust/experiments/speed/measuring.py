@@ -2,23 +2,24 @@
 
 import copy
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import pyautoattack
 import torch
 from avalanche.training.storage_policy import HerdingSelectionStrategy
 from torch import Tensor, nn
 from torchvision.transforms.functional import convert_image_dtype
 
-from avalanche_robust.attacks.autoattack import AutoAttack
-from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.attacks.pgd import PGD
+from avalanche_robust.attacks.threat import Attack
 from avalanche_robust.experiments.data import Data
 from avalanche_robust.experiments.speed import peers
 from avalanche_robust.experiments.speed.nets import NETS, SHAPE
-from avalanche_robust.experiments.speed.timing import OURS, TODAY, TUNED, Row, race
+from avalanche_robust.experiments.speed.timing import OURS, TODAY, TUNED, Row, race, seconds
 from avalanche_robust.method.herding import herding_order
+from avalanche_robust.metrics.sampling import balanced_sample
 from avalanche_robust.metrics.standalone import robust_accuracy
 
 
@@ -31,29 +32,32 @@ def untrained_pgd(device: torch.device, rounds: int) -> Iterator[Row]:
     yield _pgd_row("ResNet-18, all right when clean", model, x, y, rounds)
 
 
-def trained(
-    model: Any, data: Data, samples: int, device: torch.device, rounds: int
-) -> Iterator[Row]:
-    """A run's last model on its test set; AutoAttack runs once, on the first `samples`."""
-    model = model.to(device)
-    x = convert_image_dtype(data.x_test).to(device)
-    y = torch.tensor(model.classes).argsort()[data.y_test].to(device)
-    yield _pgd_row("the run's model", model, x[:2000], y[:2000], rounds)
+class TrainedModel:
+    """A run's last model on its test set. The costly attacks run once, on a balanced sample."""
 
-    x, y, found = x[:samples], y[:samples], {}
+    def __init__(self, model: Any, data: Data, samples: int, device: torch.device) -> None:
+        self.model = model.to(device)
+        self.x = convert_image_dtype(data.x_test).to(device)
+        self.y = torch.tensor(model.classes).argsort()[data.y_test].to(device)
+        self.sample = balanced_sample(self.y, np.random.default_rng(0).random(len(self.y)), samples)
 
-    def ours(attack: Any) -> None:
-        found[attack.name] = robust_accuracy(model, [(x, y)], attack)
+    def pgd(self, rounds: int) -> Iterator[Row]:
+        yield _pgd_row("the run's model", self.model, self.x[:2000], self.y[:2000], rounds)
 
-    def direct() -> None:
-        ensemble = pyautoattack.AutoAttack(model, eps=8 / 255, seed=0, device=device)
-        found[TODAY] = (ensemble.run_standard_evaluation(x, y)[1] == y).float().mean().item()
+    def beside_pyautoattack(self, attack: Attack) -> Iterator[Row]:
+        x, y, found = self.x[self.sample], self.y[self.sample], []
+        ours = seconds(lambda: found.append(robust_accuracy(self.model, [(x, y)], attack)))
+        theirs, robust = self._pyautoattack
+        note = f"{found[0]:.1%} robust; pyautoattack {robust:.1%}"
+        path = f"{type(attack).__name__}, the run's model, {len(x):,} images"
+        yield Row(path, {OURS: ours, TODAY: theirs}, note)
 
-    reference = race({TODAY: direct}, 1)
-    for attack in (AutoAttack(), MarginAttack()):
-        times = race({OURS: partial(ours, attack)}, 1) | reference
-        note = f"{found[attack.name]:.1%} robust; pyautoattack {found[TODAY]:.1%}"
-        yield Row(f"{type(attack).__name__}, the run's model, {len(x)} images", times, note)
+    @cached_property
+    def _pyautoattack(self) -> tuple[float, float]:
+        x, y, found = self.x[self.sample], self.y[self.sample], []
+        ensemble = pyautoattack.AutoAttack(self.model, eps=8 / 255, seed=0, device=x.device)
+        elapsed = seconds(lambda: found.extend(ensemble.run_standard_evaluation(x, y)))
+        return elapsed, (found[1] == y).float().mean().item()
 
 
 def herding(device: torch.device, rounds: int) -> Iterator[Row]:
