@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torchvision
@@ -9,7 +11,8 @@ from torchvision.transforms import v2
 
 from avalanche_robust.bridge.resident import ResidentLoader, resident
 from avalanche_robust.bridge.scorer import Scorer
-from avalanche_robust.fast import frozen
+from avalanche_robust.experiments.speed.nets import NETS
+from avalanche_robust.fast import batch_inner, frozen
 from avalanche_robust.fast.augment import CropAndFlip
 from avalanche_robust.fast.folding import foldable_pairs
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
@@ -149,3 +152,26 @@ def test_the_resident_loader_draws_the_images_that_the_strategys_loader_draws(ki
 def test_any_other_transform_keeps_the_strategys_loader(steps):
     loader = loader_for(transforms.Compose(steps))
     assert resident(loader, torch.device("cpu")) is loader
+
+
+@pytest.mark.parametrize("name", ["ResNet-18", "slim ResNet-18", "VGG-11", "WideResNet-16-4"])
+def test_the_batch_innermost_order_computes_what_channels_last_does(name):
+    model, x = NETS[name]().eval(), torch.rand(3, 3, 32, 32, requires_grad=True)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.running_var.uniform_(0.8, 1.2), module.running_mean.uniform_(-0.1, 0.1)
+    shortcuts = Shortcuts(foldable_pairs(model), channels_last=True, bf16=True)
+    outputs = [FrozenModel(model, replace(shortcuts, batch_inner=on))(x) for on in (True, False)]
+    ours, theirs = (torch.autograd.grad(output[:, 0].sum(), x)[0] for output in outputs)
+    assert (outputs[0] - outputs[1]).abs().max() < 0.03 * outputs[1].abs().max()
+    assert torch.cosine_similarity(ours.flatten(1), theirs.flatten(1)).min() > 0.9
+
+
+def test_one_convolution_in_the_batch_innermost_order_is_exact():
+    conv = nn.Conv2d(3, 4, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2))
+    x, weights = torch.rand(5, 3, 7, 6, requires_grad=True), torch.rand(5, 4, 4, 8)
+    expected = conv(x)
+    batch_inner.convert(conv)
+    found = conv(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))

@@ -135,7 +135,7 @@ class TrainingLoop:
         model = uncompiled(strategy.model)
         kept_before = dict(vars(model))
         with self._alarm.muted():
-            output = self.steps.shortcuts.run(run, x)
+            output = self.steps.shortcuts.run(run, self.steps.shortcuts.arrange(x))
         if len(output) != len(x):
             raise RuntimeError(
                 f"{type(strategy).__name__}.forward returned {len(output)} rows for {len(x)}, so "

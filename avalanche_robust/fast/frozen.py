@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from avalanche_robust.fast import batch_inner
 from avalanche_robust.fast.folding import foldable_pairs, folded, is_plain
 from avalanche_robust.fast.twin import twin
 
@@ -35,6 +36,7 @@ class Shortcuts:
     folds: dict[str, str] = field(default_factory=dict)
     channels_last: bool = False
     bf16: bool = False
+    batch_inner: bool = False  # in the frozen copy only; it then stands in for channels-last
 
     def arrange(self, x: Tensor) -> Tensor:
         if self.channels_last and x.ndim == 4:
@@ -42,11 +44,11 @@ class Shortcuts:
         return x
 
     def run(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`forward(x)` in this layout and precision; the result is back in fp32."""
+        """`forward(x)` in this precision; the result is back in fp32."""
         if not self.bf16:
-            return forward(self.arrange(x))
+            return forward(x)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            return forward(self.arrange(x)).float()
+            return forward(x).float()
 
 
 class FrozenModel:
@@ -58,7 +60,13 @@ class FrozenModel:
         self.net = _freeze(model, shortcuts)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.shortcuts.run(self.net, x)
+        return self.shortcuts.run(self.net, self.arrange(x))
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """`x` in the memory order that this copy works in; an attack does well to keep it."""
+        if self.shortcuts.batch_inner and x.ndim == 4:
+            return batch_inner.arrange(x)
+        return self.shortcuts.arrange(x)
 
     @cached_property
     def exact(self) -> "FrozenModel":
@@ -88,11 +96,14 @@ class FastPath:
             self._structure, self._copies_made = structure, 0
             bf16 = x.dtype == torch.float32 and has_bf16(x.device)
             has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
-            self.shortcuts = Shortcuts(foldable_pairs(model), has_convolution, bf16)
+            reorder = bf16 and x.device.type == "cpu" and batch_inner.suits(model)
+            self.shortcuts = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder)
         self._copies_made += 1
         # A fresh BatchNorm does nothing and hides a wrong fold, so check again as training goes.
         if self._copies_made in (1, 16) or self._copies_made % 256 == 0:
             self.shortcuts = _faithful(model, x[:CHECKED_ROWS], self.shortcuts)
+        if len(x) < batch_inner.SMALLEST_BATCH:
+            return replace(self.shortcuts, batch_inner=False)
         return self.shortcuts
 
 
@@ -103,7 +114,7 @@ def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
     scale = expected.masked_fill(expected == MASKED, 0).abs().max()
     kept = Shortcuts()
     for name, value in vars(wanted).items():
-        if not value:
+        if not value or (name == "batch_inner" and not kept.bf16):
             continue
         trial = replace(kept, **{name: value})
         tolerance = BF16_TOLERANCE if trial.bf16 or x.is_cuda else FP32_TOLERANCE
@@ -149,4 +160,6 @@ def _freeze(model: nn.Module, shortcuts: Shortcuts) -> nn.Module:
             for key, value in tensors.items():
                 if value is not None:
                     tensors[key] = shortcuts.arrange(value.bfloat16() if shortcuts.bf16 else value)
+        if shortcuts.batch_inner:
+            batch_inner.convert(module)
     return net

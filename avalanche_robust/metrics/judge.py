@@ -107,7 +107,7 @@ class Judge:
 def _survivors(attack: Any, search: FrozenModel, real: Classifier, x: Tensor, y: Tensor) -> Tensor:
     if isinstance(attack, MarginAttack | AutoAttack):  # these batch and guard themselves
         return _wins(_logits(real, attack(search, x, y)), y)
-    arrange = search.shortcuts.arrange if type(attack) is PGD else torch.clone
+    arrange = search.arrange if type(attack) is PGD else torch.clone
     with torch.enable_grad():
         batches = [check_result(attack(search, arrange(a), b), a) for a, b in _batches(x, y)]
     x_adv = torch.cat(batches).contiguous()

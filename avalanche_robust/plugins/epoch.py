@@ -132,4 +132,5 @@ class AdversarialEpoch:
 
 def _search(attack: PGD, scorer: Scorer, shortcuts: Shortcuts, x: Tensor, y: Tensor) -> Tensor:
     # Freezing is part of the search, so that a CUDA graph folds the current weights each time.
-    return attack.search(FrozenModel(scorer, shortcuts), shortcuts.arrange(x), y)
+    model = FrozenModel(scorer, shortcuts)
+    return attack.search(model, model.arrange(x), y)
