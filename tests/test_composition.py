@@ -126,12 +126,13 @@ BUFFERS = [
 @pytest.mark.parametrize("make_buffer", BUFFERS)
 @pytest.mark.parametrize("through_replay", [True, False])
 def test_taba_draws_on_any_buffer(make_buffer, through_replay):
-    plugin = taba() if through_replay else taba(storage_policy=make_buffer(8))
-    replay = [plugins.ReplayPlugin(8, storage_policy=make_buffer(8))] * through_replay
+    buffer = make_buffer(8)
+    plugin = taba() if through_replay else taba(storage_policy=buffer)
+    replay = [plugins.ReplayPlugin(8, storage_policy=buffer)] * through_replay
     audit, last = audited(plugin, *replay)
     audit.assert_all_attacked_once()
     assert last["mixed"] > 0 and last["replayed"] >= 16
-    assert (plugin.memory is None) == through_replay
+    assert plugin.memory is (None if through_replay else buffer) and len(buffer.buffer) == 8
 
 
 def test_it_says_once_that_it_brings_a_memory(caplog):

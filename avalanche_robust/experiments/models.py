@@ -98,6 +98,8 @@ def with_head(
 def saved_weights(model: Any, shape: Shape, classes: list[int], seen: int) -> bytes:
     """Tensors and numbers only. `classes` are the data's labels in the order of the outputs."""
     if isinstance(model, TrainEvalModel):
+        if model.eval_classifier.class_means is None:
+            raise ValueError("Nothing set this method's class means; add MemoryNCMUpdate to it.")
         head = {"means": model.eval_classifier.class_means[:seen]}
     elif isinstance(model, Classifier) and isinstance(model.classifier, IncrementalClassifier):
         linear = model.classifier.classifier

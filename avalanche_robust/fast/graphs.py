@@ -16,18 +16,23 @@ class GraphCache:
     """One graph for each batch shape. A graph reads the model's weights where they lie."""
 
     def __init__(self) -> None:
+        self._captured_for: object = None
         self._calls: Counter[tuple] = Counter()
         self._graphs: dict[tuple, Search] = {}
 
     def __reduce__(self) -> tuple:
         return GraphCache, ()
 
-    def run(self, search: Search, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        """`search(x, y)`, which reads no tensors but its arguments and `model`'s."""
+    def run(
+        self, search: Search, model: nn.Module, x: Tensor, y: Tensor, setup: object = None
+    ) -> Tensor:
+        """`search(x, y)`, which depends on nothing but these, `model`'s tensors and `setup`."""
         if not x.is_cuda:
             return search(x, y)
-        addresses = tuple(t.data_ptr() for t in chain(model.parameters(), model.buffers()))
-        key = (x.shape, y.shape, y.dtype, addresses)
+        addresses = [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
+        if self._captured_for != (addresses, setup):  # each graph holds memory, so none is kept
+            self._captured_for, self._calls, self._graphs = (addresses, setup), Counter(), {}
+        key = (x.shape, y.shape, y.dtype)
         self._calls[key] += 1
         if self._calls[key] == WARM_UP_CALLS + 1:
             self._graphs[key] = _captured(search, x, y)

@@ -55,6 +55,7 @@ class AdversarialTrainingPlugin(SupervisedPlugin):
         self.fast = fast
         self.last_step: Step | None = None  # for metrics, until the experience ends
         self._epoch_announced = False
+        self._scale_in_use: PixelScale | None = None
         self._stages = Stages()
         self._fast_path = FastPath(fast)
         self._graphs = GraphCache()
@@ -86,6 +87,7 @@ class AdversarialTrainingPlugin(SupervisedPlugin):
             self._stages, self._fast_path = Stages(), FastPath(self.fast)
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        self._scale_in_use = None
         parts = find_plugins(strategy, StepPlugin)
         if parts and self._leads(strategy) and self._stages.advance(strategy):
             for part in parts:
@@ -111,7 +113,9 @@ class AdversarialTrainingPlugin(SupervisedPlugin):
 
     @contextmanager
     def _adversarial_epoch(self, strategy: Any) -> Iterator[None]:
-        scale = self.scale or pixel_scale(strategy.experience.dataset.train())
+        # One object for the whole experience: a CUDA graph reads its buffers where they lie.
+        scale = self._scale_in_use or self.scale or pixel_scale(strategy.experience.dataset.train())
+        self._scale_in_use = scale
         scorer = training_scorer(strategy, scale)
         parts = find_plugins(strategy, StepPlugin)
         watchdog = Watchdog(scale, strategy.device, bool(any_trait(strategy, "generates_inputs")))

@@ -21,7 +21,7 @@ class HerdingBuffer(ExemplarsBuffer):
     buffer: Any
 
     def __init__(self, max_size: int) -> None:
-        super().__init__(_checked(max_size))
+        super().__init__(checked_size(max_size))
         self.positions: dict[ClassKey, list[int]] = {}  # of each class's samples in `buffer`
 
     def update(self, strategy: Any, **kwargs: Any) -> None:
@@ -49,7 +49,7 @@ class HerdingBuffer(ExemplarsBuffer):
         return herding_order(extract_features(agent.model, samples), count)
 
     def resize(self, strategy: Any, new_size: int) -> None:
-        self.max_size = _checked(new_size)
+        self.max_size = checked_size(new_size)
         if self.positions:
             self._keep(self.buffer, self.positions)
 
@@ -66,7 +66,7 @@ class HerdingBuffer(ExemplarsBuffer):
         self.buffer = data.subset(kept)
 
 
-def _checked(size: int) -> int:
+def checked_size(size: int) -> int:
     if not isinstance(size, int) or size < 0:
         raise ValueError(f"The memory's size is {size!r}; it must be a whole number of 0 or more.")
     return size

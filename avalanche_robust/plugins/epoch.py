@@ -124,7 +124,7 @@ class AdversarialEpoch:
         if type(self.attack) is PGD:
             search = partial(_search, self.attack, scorer, shortcuts)
             if self.fast_path.enabled and not scorer.is_multi_head:
-                return self.graphs.run(search, scorer, x, y)
+                return self.graphs.run(search, scorer, x, y, setup=shortcuts)
             return search(x, y)
         with torch.enable_grad():
             return check_result(self.attack(FrozenModel(scorer, shortcuts), x.clone(), y), x)

@@ -1,6 +1,5 @@
 """Task-aware boundary augmentation: the paper's method as one plugin."""
 
-import copy
 import logging
 from typing import Any
 
@@ -13,7 +12,7 @@ from avalanche_robust.method.pixels import Bounds
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
 from avalanche_robust.plugins.balance import ClassBalancePlugin
 from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
-from avalanche_robust.plugins.buffer import HerdingBuffer
+from avalanche_robust.plugins.buffer import HerdingBuffer, checked_size
 from avalanche_robust.plugins.distillation import DistillationPlugin, TeacherPlugin
 from avalanche_robust.plugins.memory import MemoryPlugin
 from avalanche_robust.plugins.mixing import MixingPlugin
@@ -29,7 +28,7 @@ class TABAPlugin(PluginGroup):
 
     attack: the training attack; PGD(), or that of an `AdversarialTrainingPlugin` already listed.
     mem_size: the size of the herded memory that it brings to a strategy without one.
-    storage_policy: an empty Avalanche buffer to bring instead.
+    storage_policy: an Avalanche buffer to bring instead.
     mixed_rows: m', the mixed rows in each step; half of `train_mb_size` by default. 0 gives RCL.
     mix_weight: the weight of the mixed rows' loss.
     boundary_only, task_aware, lam_range: the paper's three changes to Mixup, which is
@@ -70,7 +69,8 @@ class TABAPlugin(PluginGroup):
             "fast": not fast,
         }
         self._chosen = [name for name, is_chosen in chosen.items() if is_chosen]
-        self._empty_buffer = HerdingBuffer(mem_size) if storage_policy is None else storage_policy
+        self.mem_size = checked_size(mem_size)
+        self.storage_policy = storage_policy
         self.mixing = MixingPlugin(mixed_rows, mix_weight, boundary_only, task_aware, lam_range)
         self.distillation = DistillationPlugin(distillation_weight, temperature)
         self.balance = balance
@@ -92,13 +92,14 @@ class TABAPlugin(PluginGroup):
 
         brings_memory = lacks(MemoryPlugin) and not any_trait(strategy, "has_memory")
         if brings_memory:
-            parts.append(MemoryPlugin(copy.deepcopy(self._empty_buffer)))
+            buffer = self.storage_policy or HerdingBuffer(self.mem_size)
+            parts.append(MemoryPlugin(buffer))
             # A warning, because Python prints nothing below that level unless it is asked to.
             log.warning(
                 "%s has no memory, so TABAPlugin brings its own: %s of %d samples.",
                 type(strategy).__name__,
-                type(self._empty_buffer).__name__,
-                self._empty_buffer.max_size,
+                type(buffer).__name__,
+                buffer.max_size,
             )
         balance = self.balance
         if balance is None:
