@@ -28,6 +28,7 @@ from avalanche_robust import (
 )
 from avalanche_robust.bridge.scorer import predicting_scorer
 from avalanche_robust.bridge.transforms import pixel_scale
+from avalanche_robust.fast import frozen
 from avalanche_robust.method.rows import Rows
 from avalanche_robust.metrics import sampling
 
@@ -208,11 +209,13 @@ def test_a_constant_model_is_not_robust_on_class_zero():
     assert (report.clean, report.robust) == (1, 0)
 
 
-def test_the_verdict_comes_from_the_users_precision():
+def test_the_verdict_comes_from_the_users_precision(monkeypatch):
+    monkeypatch.setattr(frozen, "TINY_PRODUCTS", 0)
     model = nn.Linear(2, 2, bias=False)
     model.weight.data = torch.tensor([[1.0, 0], [0, 1.001]])  # in bf16, both weights are 1
     x, y = torch.tensor([[0.6003, 0.4], [0.6007, 0.4]]), torch.tensor([0, 0])
     assert robust_accuracy(model, [(x, y)], PGD(0.1, steps=20)) == 0.5
+    assert robust_accuracy(model, [(x, y)], MarginAttack(0.1)) == 0.5
 
 
 PREDICTORS = [

@@ -22,4 +22,4 @@ def eval_mode(model: object) -> Iterator[None]:
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            vars(module)["training"] = training  # Module.__setattr__ is slow

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from avalanche_robust.attacks.modes import eval_mode
 from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels
@@ -78,7 +77,8 @@ def cross_entropy_gradient(model: Classifier, x: Tensor, y: Tensor) -> Tensor:
     # Written out, the slope needs no loss node and stays finite on logits masked with -inf.
     probabilities = logits.detach().softmax(dim=1)
     if y.ndim == 1:
-        slope = probabilities - one_hot(y.long(), logits.shape[1])
+        labels = y.long().unsqueeze(1)
+        slope = probabilities.scatter_add_(1, labels, probabilities.new_full(labels.shape, -1))
     else:
         slope = probabilities * y.sum(dim=1, keepdim=True) - y
     return torch.autograd.grad(logits, x, slope)[0]

@@ -16,6 +16,7 @@ from avalanche_robust.fast.twin import twin
 log = logging.getLogger(__name__)
 
 CHECKED_ROWS = 4
+TINY_PRODUCTS = 2**22  # multiplications in a pass, below which casting costs more than bf16 saves
 # The largest error allowed in a logit, as a share of the largest logit.
 FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.1
 MASKED = -100.0  # logits below this are masks, and would hide any error
@@ -79,8 +80,10 @@ class FastPath:
 
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
-        self.shortcuts = Shortcuts()
+        self.shortcuts = Shortcuts()  # those of the latest batch
+        self._checked = Shortcuts()
         self._structure: object = None
+        self._weights = 0
         self._copies_made = 0
 
     def freeze(self, model: nn.Module, x: Tensor) -> FrozenModel:
@@ -90,21 +93,30 @@ class FastPath:
     def shortcuts_for(self, model: nn.Module, x: Tensor) -> Shortcuts:
         if not self.enabled:
             return self.shortcuts
+        self._keep_checked(model, x)
+        self.shortcuts = self._checked
+        if len(x) < batch_inner.SMALLEST_BATCH and self.shortcuts.batch_inner:
+            self.shortcuts = replace(self.shortcuts, batch_inner=False)
+        if len(x) * self._weights < TINY_PRODUCTS:
+            self.shortcuts = Shortcuts(self.shortcuts.folds)
+        return self.shortcuts
+
+    def _keep_checked(self, model: nn.Module, x: Tensor) -> None:
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
         structure = (layers, x.shape[1:], x.dtype, x.device)
         if structure != self._structure:
             self._structure, self._copies_made = structure, 0
-            bf16 = x.dtype == torch.float32 and has_bf16(x.device)
             has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
+            bf16 = x.dtype == torch.float32 and has_bf16(x.device)
             reorder = bf16 and x.device.type == "cpu" and batch_inner.suits(model)
-            self.shortcuts = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder)
+            self._checked = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder)
+            # A convolution uses each weight many times over, so its work is never tiny.
+            weights = sum(parameter.numel() for parameter in model.parameters())
+            self._weights = TINY_PRODUCTS if has_convolution else weights
         self._copies_made += 1
         # A fresh BatchNorm does nothing and hides a wrong fold, so check again as training goes.
         if self._copies_made in (1, 16) or self._copies_made % 256 == 0:
-            self.shortcuts = _faithful(model, x[:CHECKED_ROWS], self.shortcuts)
-        if len(x) < batch_inner.SMALLEST_BATCH:
-            return replace(self.shortcuts, batch_inner=False)
-        return self.shortcuts
+            self._checked = _faithful(model, x[:CHECKED_ROWS], self._checked)
 
 
 def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
@@ -145,7 +157,7 @@ def _freeze(model: nn.Module, shortcuts: Shortcuts) -> nn.Module:
 
     def detached(name: str, module: nn.Module) -> nn.Module:
         copies[name] = module
-        module.training = False
+        vars(module)["training"] = False
         tensors: dict = module._parameters
         tensors.update({key: value.detach() for key, value in tensors.items() if value is not None})
         return nn.Identity() if name in folded_norms else module

@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 
 def herding_order(features: Tensor, count: int) -> list[int]:
     """Repeatedly take the row that brings the mean of those taken closest to the mean of all."""
-    unit = normalize(features.cpu().double(), dim=1)
+    unit = normalize(features.cpu().float(), dim=1)
     # Taking f as the k-th row leaves |k * mean - taken - f| to minimise, so the best f has the
     # highest f . (k * mean - taken) - |f|^2 / 2. That score moves by one product for each pick.
     pull = unit @ unit.mean(dim=0)
