@@ -276,6 +276,24 @@ def test_a_strategy_with_its_own_forward_is_attacked_through_it():
     assert torch.equal(toy.weights(toy.trained(taba(fast=False), kind=Inverting).model), expected)
 
 
+@pytest.mark.parametrize("in_forward", [True, False])
+def test_rows_that_join_after_the_attack_are_an_error(in_forward):
+    class Late(Naive):
+        def forward(self):
+            return self.model(self.mb_x.repeat(2, 1, 1, 1)) if in_forward else super().forward()
+
+        def training_epoch(self, **kwargs):
+            self.mbatch = next(iter(self.dataloader))
+            clean = self.mb_x
+            self._before_forward()
+            if not in_forward:
+                self.mbatch[0] = torch.cat([self.mb_x, clean])
+            self.forward()
+
+    with pytest.raises(RuntimeError, match="rows that were not attacked"):
+        toy.trained(adversarial(), kind=Late)
+
+
 def test_a_strategy_that_skips_the_callbacks_is_an_error():
     class Silent(Naive):
         def training_epoch(self, **kwargs):

@@ -53,6 +53,7 @@ class TrainingLoop:
         self._alarm = CleanRowAlarm(strategy)
         self._has_attacked = False
         self._clean_x: Tensor | None = None
+        self._handed_x = torch.empty(0)
         self._unscored: Rows | None = None
         self._offsets: Tensor | None = None
 
@@ -110,7 +111,7 @@ class TrainingLoop:
         self._clean_x, self._offsets, self._has_attacked = batch[0], None, True
         with self._alarm.muted():
             self._unscored = self.steps.begin(self._rows(batch))
-        batch[0] = self._inputs(self._unscored.x[: len(batch[0])])
+        batch[0] = self._handed_x = self._inputs(self._unscored.x[: len(batch[0])])
 
     def _joint_forward(self, forward: Callable[[], Tensor]) -> Tensor:
         """Run the further rows with the strategy's own, so that they share BatchNorm's batch."""
@@ -119,6 +120,8 @@ class TrainingLoop:
             return forward()
         self._unscored = None
         batch = strategy.mbatch
+        if not _same_values(batch[0], self._handed_x):
+            raise _unattacked_rows(strategy, "changes its batch after _before_forward")
         own, further = len(batch[0]), rows[len(batch[0]) :]
         x = torch.cat([batch[0], self.scorer.scale(further.x)]) if len(further) else batch[0]
         rest = [torch.cat([f, f[:1].expand(len(further), *f.shape[1:])]) for f in batch[1:]]
@@ -137,10 +140,7 @@ class TrainingLoop:
         with self._alarm.muted():
             output = self.steps.shortcuts.run(run, self.steps.shortcuts.arrange(x))
         if len(output) != len(x):
-            raise RuntimeError(
-                f"{type(strategy).__name__}.forward returned {len(output)} rows for {len(x)}, so "
-                "it adds rows that were not attacked. Add them to mbatch in _before_forward."
-            )
+            raise _unattacked_rows(strategy, "adds rows in its forward")
         # Strategies read activations that the model keeps, such as `features`.
         for name, value in vars(model).items():
             is_fresh = isinstance(value, Tensor) and value is not kept_before.get(name)
@@ -223,6 +223,17 @@ def unattacked(strategy: Any, callback: str) -> RuntimeError:
         f"{type(strategy).__name__} trained without calling self.{callback}(), so its batch was "
         "not attacked. Call it where Avalanche's own templates do."
     )
+
+
+def _unattacked_rows(strategy: Any, how: str) -> RuntimeError:
+    return RuntimeError(
+        f"{type(strategy).__name__} {how}, so it would train on rows that were not attacked. "
+        "Shape mbatch in _before_forward, or in a plugin's before_forward."
+    )
+
+
+def _same_values(x: Tensor, other: Tensor) -> bool:
+    return x is other or torch.equal(x, other)
 
 
 def _is_empty(loader: Any) -> bool:

@@ -91,4 +91,4 @@ def _pool(pool: nn.Module, x: Tensor) -> Tensor:
 
 
 def _normalise(scale: Tensor, shift: Tensor, x: Tensor) -> Tensor:
-    return x.mul(scale).add_(shift)
+    return torch.addcmul(shift, x, scale)

@@ -20,6 +20,7 @@ from avalanche_robust.experiments.stage import environment
 Part = Literal[
     "resnet",
     "other-nets",
+    "small-nets",
     "pgd",
     "herding",
     "scaling",
@@ -67,6 +68,7 @@ class Speed:
         on_random_data = {
             "resnet": training.resnet,
             "other-nets": training.other_nets,
+            "small-nets": training.small_nets,
             "pgd": measuring.untrained_pgd,
             "herding": measuring.herding,
             "scaling": scaling.scaling,

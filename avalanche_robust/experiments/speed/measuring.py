@@ -85,7 +85,7 @@ def _pgd_row(name: str, model: nn.Module, x: Tensor, y: Tensor, rounds: int) -> 
                 right += int((net(attacked).argmax(dim=1) == labels).sum())
         found[stack] = right / len(x)
 
-    nets = {TODAY: model, TUNED: peers.Tuned(copy.deepcopy(model)).eval()}
+    nets = {TODAY: model, TUNED: peers.Tuned(copy.deepcopy(model), x.device).eval()}
     times = race({OURS: ours, **{k: partial(theirs, k, net) for k, net in nets.items()}}, rounds)
     note = f"{found[OURS]:.1%} robust; torchattacks {found[TODAY]:.1%}"
     return Row(f"RA(PGD-7), {name}, {len(x):,} images", times, note)

@@ -10,16 +10,19 @@ from avalanche.training.storage_policy import HerdingSelectionStrategy, Parametr
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
+from avalanche_robust.fast.frozen import has_bf16
+
 
 class Tuned(nn.Module):
-    """The usual tuning by hand: bf16 autocast and channels-last."""
+    """The usual tuning by hand: channels-last, and bf16 autocast where the hardware has it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__()
+        self.bf16 = has_bf16(device)
         self.model = model.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
             return self.model(x.contiguous(memory_format=torch.channels_last)).float()
 
 

@@ -34,10 +34,8 @@ OTHER_NETS = [
     ("slim ResNet-18", 512),
     ("VGG-11", 128),
     ("WideResNet-16-4", 32),
-    ("small CNN", 64),
-    ("tiny MLP", 10),
-    ("tiny MLP", 512),
 ]
+SMALL_NETS = [("tiny MLP", 10), ("tiny MLP", 512), ("small CNN", 64)]
 
 
 def resnet(device: torch.device, rounds: int) -> Iterator[Row]:
@@ -48,6 +46,11 @@ def resnet(device: torch.device, rounds: int) -> Iterator[Row]:
 
 def other_nets(device: torch.device, rounds: int) -> Iterator[Row]:
     for net, batch in OTHER_NETS:
+        yield time_training(net, batch, False, device, rounds)
+
+
+def small_nets(device: torch.device, rounds: int) -> Iterator[Row]:
+    for net, batch in SMALL_NETS:
         yield time_training(net, batch, False, device, rounds)
     yield time_training("small CNN", 64, True, device, rounds)
 
@@ -60,7 +63,7 @@ def time_training(net: str, batch: int, taba: bool, device: torch.device, rounds
     strategies = {}
     for stack in (OURS, TODAY, TUNED):
         torch.manual_seed(0)
-        model = peers.Tuned(NETS[net]()) if stack == TUNED else NETS[net]()
+        model = peers.Tuned(NETS[net](), device) if stack == TUNED else NETS[net]()
         strategies[stack] = _naive(model, _plugin(stack, taba), batch, device)
         strategies[stack].train(first)
         strategies[stack].train_epochs = EPOCHS
