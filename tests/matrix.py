@@ -168,11 +168,24 @@ def pnn(case):
     return case.strategy(supervised.PNNStrategy, model=model)
 
 
+class LatentProbe(Probe):
+    """AR1 runs its lower layers under no_grad, and trains the upper ones on their output."""
+
+    def __init__(self, audit):
+        super().__init__(audit)
+        self.original = id(self)
+
+    def forward(self, x):
+        if id(self) == self.original and not torch.is_grad_enabled():
+            self.audit.record(x, torch.ones_like(x))
+        return super().forward(x)
+
+
 def tiny_mobilenet(case):
     """AR1 builds a pretrained MobileNet; this is its interface on a net that needs no download."""
     net = models.MobilenetV1.__new__(models.MobilenetV1)
     nn.Module.__init__(net)
-    net.lat_features = nn.Sequential(Probe(case.audit), nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4))
+    net.lat_features = nn.Sequential(LatentProbe(case.audit), nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4))
     net.end_features = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Tanh())
     net.output = nn.Linear(64, toy.CLASSES, bias=False)
     return net

@@ -175,3 +175,15 @@ def test_one_convolution_in_the_batch_innermost_order_is_exact():
     found = conv(x)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))
+
+
+def test_the_copy_cannot_write_to_the_models_buffers():
+    def counting(model, x):
+        model.calls += 1
+        return model.block(x)
+
+    model = Odd(counting).eval()
+    model.register_buffer("calls", torch.zeros(()))
+    x = torch.rand(3, 3, 8, 8)
+    FastPath().freeze(model, x)(x)
+    assert model.calls == 0

@@ -10,7 +10,7 @@ from avalanche.training.templates import BaseTemplate
 
 import toy
 from audit import Audit, adversarial, taba
-from matrix import ROWS, Case
+from matrix import ROWS, Case, build_ar1
 
 WORKING = [row for row in ROWS if not row.refused]
 each_working_row = pytest.mark.parametrize("row", WORKING, ids=lambda row: row.name)
@@ -26,6 +26,7 @@ def audited(row, plugin, monkeypatch):
     else:
         last = audit.train(strategy, stream)
     audit.assert_all_attacked_once()
+    assert last["once"] > 0
     if not any(getattr(module, "is_copy", False) for module in strategy.model.modules()):
         assert audit.taught_clean == 0
     stored = list(stored_images(strategy))
@@ -106,3 +107,12 @@ def test_gss_leaves_no_gradient_of_its_clean_probes_in_the_step():
 
     toy.trained(adversarial(), Watch(), **options)
     assert leftovers and all(gradient is None for gradient in leftovers)
+
+
+def test_mixed_rows_leave_ar1s_lower_layers_as_its_stored_activations_need_them(monkeypatch):
+    strategy = build_ar1(Case(taba(), Audit(), monkeypatch))
+    first, second = toy.benchmark().train_stream[:2]
+    strategy.train(first)
+    before = [p.clone() for p in strategy.model.lat_features.parameters()]
+    strategy.train(second)
+    assert all(map(torch.equal, before, strategy.model.lat_features.parameters()))

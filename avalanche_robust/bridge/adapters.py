@@ -112,6 +112,20 @@ def rar_perturbation(plugin: Any, loop: Loop) -> AbstractContextManager[None]:
     return wrap(plugin, "mifgsm_attack", lambda original, x, gradient: x.detach())
 
 
+@contextmanager
+def ar1_lower_layers(strategy: Any, loop: Loop) -> Iterator[None]:
+    """It stops training them once it replays their activations, so our rows must too."""
+    replays = strategy.clock.train_exp_counter > 0
+    trainable = [p for p in strategy.model.lat_features.parameters() if p.requires_grad and replays]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
 class _AttackedLoader:
     def __init__(self, loader: Any, loop: Loop) -> None:
         self.loader = loader

@@ -86,7 +86,7 @@ NO_CLASSIFIER = Traits(refusal="it does not train a classifier, so no label can 
 
 TABLE: dict[type, Traits] = {
     supervised.AETraining: NO_CLASSIFIER,
-    supervised.AR1: REPLAYS,
+    supervised.AR1: Traits(has_memory=True, adapter=adapters.ar1_lower_layers),
     supervised.Cumulative: REPLAYS,
     supervised.DER: Traits(has_memory=True, distills=True),
     supervised.ER_ACE: REPLAYS_APART,

@@ -1,4 +1,4 @@
-"""Copies of a model that cost microseconds, because they share its tensors."""
+"""Copies of a model that cost microseconds, because they share its weights."""
 
 import copy
 from collections.abc import Callable
@@ -34,6 +34,9 @@ def twin(
     if isinstance(model, torch.jit.ScriptModule):
         return model
     copied = shallow_copy(model)
+    if type(model) not in (nn.BatchNorm1d, nn.BatchNorm2d):
+        # A forward pass may write to buffers even in eval mode, as PackNet does to its masks.
+        copied._buffers.update({k: v.clone() for k, v in model._buffers.items() if v is not None})
     for key, child in model._modules.items():
         if child is not None:
             copied._modules[key] = twin(child, edit, f"{name}.{key}")
