@@ -38,13 +38,14 @@ def convert(module: Any) -> None:
     """Make one layer of a frozen copy work in this order."""
     if not is_plain(module):
         return
-    if type(module) is nn.Conv2d:
+    kind = type(module)
+    if kind is nn.Conv2d:
         weight = module.weight[..., None].contiguous(memory_format=torch.channels_last_3d)
         geometry = (*module.stride, 1), (*module.padding, 0), (*module.dilation, 1)
         module.forward = partial(_convolve, weight, module.bias, geometry)
-    elif type(module) in (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d):
+    elif kind in (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d):
         module.forward = partial(_pool, shallow_copy(module))
-    elif type(module) is nn.BatchNorm2d and module.affine and module.running_var is not None:
+    elif kind is nn.BatchNorm2d and module.affine and module.running_var is not None:
         scale = module.weight * (module.running_var + module.eps).rsqrt()
         shift = module.bias - module.running_mean * scale
         module.forward = partial(_normalise, *(t.bfloat16()[:, None, None] for t in (scale, shift)))
