@@ -163,7 +163,7 @@ def fgsm(model, x, y):
         TorchAttack(torchattacks.Jitter, eps=EPS, alpha=EPS / 2, steps=2),
         PGD(EPS, steps=2, norm="l2"),
     ],
-    ids=str,
+    ids=["function", "torchattacks PGD", "torchattacks Jitter", "l2"],
 )
 def test_other_training_attacks(attack):
     audit, last = audited(TABAPlugin(attack, 8, lam_range=(0.5, 0.5)))
