@@ -417,3 +417,19 @@ def test_outside_a_strategy_nothing_changes_and_a_seed_gives_one_figure():
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_short_autoattack_of_torchattacks_never_passes_for_the_standard_one():
+    attacks = [TorchAttack(torchattacks.AutoAttack), AutoAttack()]
+    (metric,) = robust_accuracy_metrics(attacks, stream=True)
+    assert list(metric.settings.attacks) == ["TorchAutoAttack", "AutoAttack"]
+
+
+def test_icarl_is_measured_from_before_its_head_has_any_mean(monkeypatch):
+    (row,) = (row for row in ROWS if row.name == "ICaRL")
+    strategy = row.build(Case(adversarial(), Audit(), monkeypatch))
+    strategy.evaluator.metrics += robust_accuracy_metrics(MarginAttack(0.01), stream=True)
+    benchmark, key = toy.benchmark(), f"RobustAcc_Margin_Stream/{TEST}"
+    assert strategy.eval(benchmark.test_stream[:1])[key] == 0
+    strategy.train(benchmark.train_stream[0])
+    assert strategy.eval(benchmark.test_stream[:1])[key] > 0.5
