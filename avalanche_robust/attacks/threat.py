@@ -111,7 +111,3 @@ class Ball:
             return offset.mul_(shrink).add_(x).clamp_(0, 1)
 
         return project
-
-    def distance(self, x: Tensor, other: Tensor) -> Tensor:
-        order = float("inf") if self.norm == "linf" else 2
-        return torch.linalg.vector_norm((x - other).flatten(1), order, dim=1)

@@ -101,9 +101,6 @@ class PluginGroup(SupervisedPlugin):
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         self._relay("before_training_epoch", strategy, kwargs)
 
-    def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("after_update", strategy, kwargs)
-
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self._relay("after_training_exp", strategy, kwargs)
 
