@@ -177,6 +177,26 @@ def test_one_convolution_in_the_batch_innermost_order_is_exact():
     torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))
 
 
+@pytest.mark.parametrize("size", [(4, 4), (7, 5), (9, 12)])
+@pytest.mark.parametrize(
+    "make_pool",
+    [
+        lambda: nn.AvgPool2d(2),
+        lambda: nn.AvgPool2d(3, 2, padding=1, ceil_mode=True, count_include_pad=False),
+        lambda: nn.AdaptiveAvgPool2d(1),
+        lambda: nn.AdaptiveAvgPool2d((3, 2)),
+        lambda: nn.MaxPool2d(3, 2, padding=1),
+    ],
+)
+def test_pooling_in_the_batch_innermost_order_is_exact(make_pool, size):
+    pool, x = make_pool(), torch.rand(5, 3, *size, requires_grad=True)
+    expected = pool(x)
+    batch_inner.convert(pool)
+    found, weights = pool(batch_inner.arrange(x)), torch.rand_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))
+
+
 def test_the_copy_cannot_write_to_the_models_buffers():
     def counting(model, x):
         model.calls += 1

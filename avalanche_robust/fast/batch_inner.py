@@ -15,6 +15,7 @@ from avalanche_robust.fast.folding import is_plain
 from avalanche_robust.fast.twin import shallow_copy
 
 SMALLEST_BATCH = 32  # below it, image rows are the longer ones
+SMALL_MAP = 64  # positions
 LAYERS = (nn.Conv2d, nn.BatchNorm2d, nn.BatchNorm1d, nn.Linear)
 
 
@@ -86,9 +87,14 @@ def _as_batch(volume: Tensor) -> Tensor:
 def _pool(pool: nn.Module, x: Tensor) -> Tensor:
     """In this order, the batch is one channels-last image with very many channels."""
     batch, channels, height, width = x.shape
-    image = x.permute(2, 3, 0, 1).reshape(1, height, width, -1).permute(0, 3, 1, 2)
-    pooled = pool.forward(image).permute(0, 2, 3, 1)
-    return pooled.reshape(*pooled.shape[1:3], batch, channels).permute(2, 3, 0, 1)
+    positions = x.permute(2, 3, 0, 1).reshape(height * width, -1)
+    if isinstance(pool, nn.MaxPool2d) or len(positions) > SMALL_MAP:
+        image = positions.view(1, height, width, -1).permute(0, 3, 1, 2)
+        pooled = pool.forward(image).permute(0, 2, 3, 1).squeeze(0)
+    else:  # an average is a matrix product, and that has by far the faster gradient
+        shares = pool.forward(torch.eye(len(positions)).view(-1, height, width))
+        pooled = shares.permute(1, 2, 0).to(x.dtype).contiguous() @ positions
+    return pooled.reshape(*pooled.shape[:2], batch, channels).permute(2, 3, 0, 1)
 
 
 def _normalise(scale: Tensor, shift: Tensor, x: Tensor) -> Tensor:
