@@ -29,6 +29,20 @@ def test_equals_pyautoattack_on_ten_classes():
     assert torch.equal(ours, theirs)
 
 
+def test_rounding_in_the_fast_copy_does_not_weaken_it():
+    """The copy here is blind, so only a search in full precision can find the breaks."""
+    model, x, y = linear_problem(4, shape=(3, 4, 4), samples=30)
+    clean = model(x).detach()
+
+    def copy(images):
+        return clean[torch.cdist(images.flatten(1), x.flatten(1)).argmin(1)] + 0 * images.sum()
+
+    copy.exact = model
+    robust = truly_robust(model, x, y, EPS)
+    assert not robust.all()
+    assert torch.equal(model(AutoAttack(EPS)(copy, x, y)).argmax(1) == y, robust)
+
+
 @pytest.mark.parametrize(("classes", "shape"), [(2, (48,)), (3, (3, 4, 4)), (7, (1, 8, 8))])
 def test_survivors_pass_the_whole_ensemble_and_leave_no_trace(classes, shape, capfd):
     model, x, y = linear_problem(classes, shape=shape, samples=30)

@@ -96,6 +96,7 @@ def test_bf16_stays_close_and_its_exact_twin_is_the_model():
     assert copy(x).dtype == torch.float32
     assert 0 < (copy(x) - model(x)).abs().max() < 0.02
     assert torch.equal(copy.exact(x), model(x))
+    torch.testing.assert_close(copy.precise(x), model(x))
     assert all(p.dtype == torch.float32 and p.requires_grad for p in model.parameters())
 
 

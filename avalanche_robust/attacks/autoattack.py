@@ -22,7 +22,7 @@ from avalanche_robust.attacks.logits import (
     measuring,
     predict,
 )
-from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels, exact
+from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels, exact, precise
 
 STANDARD_TARGETS = 9
 DLR_CLASSES = 4  # the targeted DLR loss reads the four largest logits
@@ -46,8 +46,8 @@ class AutoAttack:
       of a growing head) count as one.
 
     Inputs that Square cannot take, such as flat ones, are laid out on a square for it.
-    Handed a low-precision copy, only FAB and Square search on it; both APGDs and every verdict
-    use `exact(model)`. A sample that it cannot break comes back unchanged.
+    Handed a low-precision copy, only FAB and Square search on it; both APGDs use `precise(model)`,
+    and every verdict `exact(model)`. A sample that it cannot break comes back unchanged.
 
     Raises:
         FloatingPointError: if a logit or a gradient is NaN.
@@ -92,7 +92,9 @@ class AutoAttack:
                 return lambda images: classes.merge(_guarded(net, canvas.inputs(images)))
 
             ensemble = self._ensemble(adapted(exact(model)), classes.count, x.device)
-            if only is None:  # four fifths of the passes, for the last few samples that break
+            if only is None:
+                ensemble.apgd.model = ensemble.apgd_targeted.model = adapted(precise(model))
+                # Four fifths of the passes, for the last few samples that break.
                 ensemble.fab.predict = ensemble.square.predict = adapted(model)
             else:
                 ensemble.attacks_to_run = [only]

@@ -19,6 +19,11 @@ def exact(model: Classifier) -> Classifier:
     return getattr(model, "exact", model)
 
 
+def precise(model: Classifier) -> Classifier:
+    """The fastest form of a model that differs from `exact(model)` only in the order of its sums."""
+    return getattr(model, "precise", exact(model))
+
+
 def attack_name(attack: Attack) -> str:
     """The name that an attack has in metric keys."""
     return getattr(attack, "name", None) or getattr(attack, "__name__", type(attack).__name__)
