@@ -20,7 +20,7 @@ def exact(model: Classifier) -> Classifier:
 
 
 def precise(model: Classifier) -> Classifier:
-    """The fastest form of a model that differs from `exact(model)` only in the order of its sums."""
+    """A faster form of `exact(model)`, if there is one that differs only in the order of sums."""
     return getattr(model, "precise", exact(model))
 
 
