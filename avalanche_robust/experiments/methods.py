@@ -39,13 +39,18 @@ class Setup:
     def mem_size(self) -> int:
         return self.config.mem_size or 0
 
+    @property
+    def binary_lr_factor(self) -> float:
+        """A binary loss is a mean over the classes, so its gradient shrinks with their number."""
+        return 0.4 * self.classes
+
     def model(self, nearest_mean: bool = False, masked: bool = True) -> Any:
         return with_head(self.features, self.shape, self.classes, nearest_mean, masked)
 
     def options(self, model: nn.Module, *plugins: Any, lr_factor: float = 1) -> dict[str, Any]:
         """The arguments of any strategy: optimizer, schedule, batch size, epochs and device.
 
-        `lr_factor` suits losses that are means over classes, whose gradients are much smaller.
+        `lr_factor` scales the rate, and divides the weight decay so that its pull stays the same.
         """
         config = self.config
         lr, decay = config.lr * lr_factor, config.weight_decay / lr_factor
@@ -92,11 +97,10 @@ def boundary_exemplar(setup: Setup) -> Any:
 
 
 def flair(setup: Setup) -> Any:
-    model = setup.model()
+    model = setup.model(nearest_mean=True)
     parts = setup.adversarial_training(), MemoryPlugin(HerdingBuffer(setup.mem_size)), FLAIRPlugin()
-    return avalanche.Naive(
-        model=model, criterion=_no_loss, **setup.options(model, *parts, lr_factor=10)
-    )
+    options = setup.options(model, *parts, lr_factor=setup.binary_lr_factor)
+    return avalanche.Naive(model=model, criterion=_no_loss, **options)
 
 
 def joint(setup: Setup) -> Any:
@@ -111,7 +115,7 @@ def icarl(setup: Setup) -> Any:
         memory_size=setup.mem_size,
         fixed_memory=True,
         buffer_transform=Compose(augmentation(setup.config, setup.shape)),
-        **setup.options(model, lr_factor=20),
+        **setup.options(model, lr_factor=setup.binary_lr_factor),
     )
 
 
