@@ -1,5 +1,6 @@
 """Adversarially robust continual learning for Avalanche."""
 
+from avalanche_robust.attacks.adaptive import AdaptivePGD
 from avalanche_robust.attacks.autoattack import AutoAttack
 from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.attacks.pgd import PGD
@@ -19,6 +20,7 @@ __all__ = [
     "MART",
     "PGD",
     "TRADES",
+    "AdaptivePGD",
     "AdversarialTrainingPlugin",
     "AutoAttack",
     "BoundaryTrackingPlugin",

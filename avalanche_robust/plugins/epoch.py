@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from avalanche_robust.attacks.adaptive import AdaptivePGD
 from avalanche_robust.attacks.modes import eval_mode
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.attacks.threat import Attack, check_result
@@ -121,13 +122,16 @@ class AdversarialEpoch:
 
     def _attack_one_head(self, scorer: Scorer, x: Tensor, y: Tensor) -> Tensor:
         shortcuts = self.fast_path.shortcuts_for(scorer, x)
-        if type(self.attack) is PGD:
-            search = partial(_search, self.attack, scorer, shortcuts)
+        attack = self.attack
+        if isinstance(attack, AdaptivePGD):
+            attack = attack.next_attack(len(x))
+        if type(attack) is PGD:
+            search = partial(_search, attack, scorer, shortcuts)
             if self.fast_path.enabled and not scorer.is_multi_head:
-                return self.graphs.run(search, scorer, x, y, setup=shortcuts)
+                return self.graphs.run(search, scorer, x, y, setup=(shortcuts, attack))
             return search(x, y)
         with torch.enable_grad():
-            return check_result(self.attack(FrozenModel(scorer, shortcuts), x.clone(), y), x)
+            return check_result(attack(FrozenModel(scorer, shortcuts), x.clone(), y), x)
 
 
 def _search(attack: PGD, scorer: Scorer, shortcuts: Shortcuts, x: Tensor, y: Tensor) -> Tensor:
