@@ -286,6 +286,16 @@ def test_evaluate_adds_figures_and_keeps_the_rest(protocol, unbroken, tmp_path):
         evaluate(folder, ["margin"], data="digits", model=protocol.model)
 
 
+@pytest.mark.parametrize(("part", "key"), [("config", "eps"), ("data", "fingerprint")])
+def test_evaluate_names_what_damaged_results_lack(part, key, protocol, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    results = read(folder)
+    del results[part][key]
+    (folder / "results.json").write_text(json.dumps(results))
+    with pytest.raises(ValueError, match=f"lacks.*{key}"):
+        evaluate(folder, ["margin"], model=protocol.model)
+
+
 def test_a_strangers_folder_runs_no_code(protocol, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     with pytest.raises(ValueError, match="never chooses what code runs"):

@@ -74,4 +74,9 @@ def evaluate(
 def _results(folder: RunFolder) -> dict[str, Any]:
     if (results := folder.results()) is None:
         raise FileNotFoundError(f"{folder.path} has no results.json, so it is no run's folder.")
+    missing = [field.name for field in fields(Config) if field.name not in results["config"]]
+    if "fingerprint" not in results.get("data", {}):
+        missing.append("the data's fingerprint")
+    if missing:
+        raise ValueError(f"{folder.path}'s results.json is damaged: it lacks {', '.join(missing)}.")
     return results
