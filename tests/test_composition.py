@@ -214,6 +214,21 @@ def test_an_undeclared_hidden_batch_is_an_error_before_any_update():
     assert "forward" not in vars(strategy) and not strategy.model._forward_hooks
 
 
+def test_an_undeclared_batch_that_starts_late_in_the_epoch_is_an_error_too():
+    class OnceItsBufferFills(Rehearsing):
+        def criterion(self):
+            return super().criterion() if self.clock.train_iterations > 1 else Naive.criterion(self)
+
+    class SavesTheModel(SupervisedPlugin):
+        def after_training_iteration(self, strategy, **kwargs):
+            pickle.dumps(strategy.model)
+
+    strategy = toy.strategy(adversarial(), SavesTheModel(), kind=OnceItsBufferFills, train_epochs=1)
+    with pytest.raises(RuntimeError, match=r"4 rows that are not in its minibatch"):
+        strategy.train(toy.benchmark().train_stream[0])
+    assert strategy.clock.train_iterations == 2
+
+
 def test_a_declared_hidden_batch_is_attacked():
     class Declared(Rehearsing):
         robust_traits = Traits(hidden_batches=("old_batch",), has_memory=True)

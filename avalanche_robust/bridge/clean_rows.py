@@ -11,24 +11,28 @@ from torch import Tensor, nn
 class CleanRowAlarm:
     """Raises when the step's own backward pass reaches a row that was not attacked."""
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: Any, enabled: bool) -> None:
         self.strategy = strategy
+        self.enabled = enabled
         self.in_backward = False
         self._muted = False
-        self._known: list[Tensor] = []
+        self._attacked: list[Tensor] = []
+        self._attacked_before: list[Tensor] = []  # a batch may be drawn one step ahead
         self._hook: Any = None
 
     def arm(self) -> None:
-        self._hook = self.strategy.model.register_forward_hook(lambda *call: self._inspect(*call))
+        """Watch the next step."""
+        self._attacked_before, self._attacked = self._attacked, []
+        if self.enabled:  # in a lambda, or a deep copy of the model would copy the strategy too
+            self._hook = self.strategy.model.register_forward_hook(lambda *a: self._inspect(*a))
 
     def disarm(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-        self._hook, self._known = None, []
+        self._hook = None
 
     def trust(self, x: Tensor) -> None:
-        if self._hook is not None:
-            self._known.append(_fingerprints(x))
+        self._attacked.append(x)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -39,11 +43,14 @@ class CleanRowAlarm:
             self._muted = before
 
     def _inspect(self, module: nn.Module, inputs: tuple, output: Any) -> None:
-        if self._muted or module is not self.strategy.model or not (inputs and self._known):
+        if self._muted or module is not self.strategy.model or not inputs:
+            return
+        attacked = self._attacked + self._attacked_before
+        if not attacked or any(inputs[0] is x for x in attacked):  # no GPU waits for these
             return
         if isinstance(output, Tensor) and output.requires_grad:
-            strangers = ~torch.isin(_fingerprints(inputs[0]), torch.cat(self._known))
-            if count := int(strangers.sum()):
+            known = torch.cat([_fingerprints(x) for x in attacked])
+            if count := int((~torch.isin(_fingerprints(inputs[0]), known)).sum()):
                 output.register_hook(lambda gradient: self._ring(count))
 
     def _ring(self, count: int) -> None:

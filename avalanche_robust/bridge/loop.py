@@ -50,7 +50,9 @@ class TrainingLoop:
         self.strategy = strategy
         self.steps = steps
         self.scorer = steps.scorer
-        self._alarm = CleanRowAlarm(strategy)
+        scripted = isinstance(strategy.model, torch.jit.ScriptModule)  # these take no hooks
+        exempt = scripted or any_trait(strategy, "trains_on_clean_rows")
+        self._alarm = CleanRowAlarm(strategy, enabled=not exempt)
         self._has_attacked = False
         self._clean_x: Tensor | None = None
         self._handed_x = torch.empty(0)
@@ -78,10 +80,8 @@ class TrainingLoop:
                     stack.enter_context(hidden_batches(owner, path, self))
                 if traits.adapter:
                     stack.enter_context(traits.adapter(owner, self))
-            scripted = isinstance(strategy.model, torch.jit.ScriptModule)  # these take no hooks
-            if not (scripted or any_trait(strategy, "trains_on_clean_rows")):
-                self._alarm.arm()
-                stack.callback(self._alarm.disarm)
+            self._alarm.arm()
+            stack.callback(self._alarm.disarm)
             yield
         if not (self._has_attacked or strategy._stop_training or _is_empty(strategy.dataloader)):
             raise unattacked(strategy, "_before_forward")
@@ -196,8 +196,9 @@ class TrainingLoop:
         self.steps.watch(strategy.loss)
         # A plugin that fills its buffer now must not store adversarial images.
         strategy.mbatch[0], self._clean_x = self._clean_x, None
-        self._alarm.disarm()  # one step of each epoch is enough
+        self._alarm.disarm()  # a plugin may save the model now, and a hook cannot be pickled
         after_iteration(**options)
+        self._alarm.arm()
 
     def _rows(self, batch: Any) -> Rows:
         x, y, tasks = (field.to(self.strategy.device) for field in (batch[0], batch[1], batch[-1]))
