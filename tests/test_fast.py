@@ -90,6 +90,17 @@ def test_a_model_that_views_its_activations_goes_on_without_channels_last():
     assert shortcuts.folds and not shortcuts.channels_last
 
 
+@pytest.mark.parametrize(("width", "stride"), [(1, 2), (2, 2), (2, 3), (3, 4), (4, 4), (1, 1)])
+def test_weights_that_meet_only_padding_get_no_gradient(width, stride):
+    convolution = nn.Conv2d(48, 48, 5, stride, padding=2)
+    model, x = nn.Sequential(convolution, nn.Flatten()).eval(), torch.rand(8, 48, 4, width)
+    (expected,) = torch.autograd.grad(model(x).sum(), convolution.weight)
+    shortcuts = FastPath().shortcuts_for(model, x)
+    assert shortcuts.bf16 == (frozen.has_bf16(x.device) and width >= stride)
+    (found,) = torch.autograd.grad(shortcuts.run(model, x).sum(), convolution.weight)
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0.02)
+
+
 def test_bf16_stays_close_and_its_exact_twin_is_the_model():
     model, x = worn(toy.Net()), toy.digits()[0]
     copy = FrozenModel(model, Shortcuts(foldable_pairs(model), channels_last=True, bf16=True))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -113,6 +114,7 @@ class FastPath:
             self._structure, self._copies_made = structure, 0
             has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
             bf16 = x.dtype == torch.float32 and has_bf16(x.device)
+            bf16 = bf16 and not (x.is_cpu and _strides_past_a_map(model, x[:CHECKED_ROWS]))
             reorder = bf16 and x.device.type == "cpu" and batch_inner.suits(model)
             self._checked = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder)
             # A convolution uses each weight many times over, so its work is never tiny.
@@ -122,6 +124,27 @@ class FastPath:
         # A fresh BatchNorm does nothing and hides a wrong fold, so check again as training goes.
         if self._copies_made in (1, 16) or self._copies_made % 256 == 0:
             self._checked = _faithful(model, x[:CHECKED_ROWS], self._checked)
+
+
+def _strides_past_a_map(model: nn.Module, x: Tensor) -> bool:
+    """Whether a convolution's input is narrower than its stride.
+
+    oneDNN's bf16 kernel then leaves uninitialised memory in the gradient of the weights.
+    """
+    found = []
+
+    def note(convolution: Any, inputs: tuple) -> None:
+        found.append(inputs[0].shape[-1] < convolution.stride[-1])
+
+    def watched(name: str, module: nn.Module) -> nn.Module:
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            module._forward_pre_hooks = module._forward_pre_hooks.copy()
+            module.register_forward_pre_hook(note)
+        return module
+
+    with _random_state_kept(x.device), torch.no_grad():
+        twin(_freeze(model, Shortcuts()), watched)(x)
+    return any(found)
 
 
 def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
