@@ -12,8 +12,13 @@ from avalanche_robust.metrics.loggers import CSVMetricsLogger, WandBMetricsLogge
 from avalanche_robust.metrics.standalone import robust_accuracy, robust_curve, robust_report
 from avalanche_robust.metrics.training import adversarial_image_metrics, boundary_metrics
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
+from avalanche_robust.plugins.averaging import WeightAveragingPlugin
+from avalanche_robust.plugins.balance import ClassBalancePlugin
+from avalanche_robust.plugins.best import BestPlugin
 from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
 from avalanche_robust.plugins.buffer import HerdingBuffer
+from avalanche_robust.plugins.distillation import CleanDistillationPlugin
+from avalanche_robust.plugins.orthogonal import OrthogonalStepsPlugin
 from avalanche_robust.plugins.taba import TABAPlugin
 
 __all__ = [
@@ -23,14 +28,19 @@ __all__ = [
     "AdaptivePGD",
     "AdversarialTrainingPlugin",
     "AutoAttack",
+    "BestPlugin",
     "BoundaryTrackingPlugin",
     "CSVMetricsLogger",
+    "ClassBalancePlugin",
+    "CleanDistillationPlugin",
     "HerdingBuffer",
     "MarginAttack",
+    "OrthogonalStepsPlugin",
     "TABAPlugin",
     "TorchAttack",
     "Traits",
     "WandBMetricsLogger",
+    "WeightAveragingPlugin",
     "adversarial_image_metrics",
     "boundary_metrics",
     "robust_accuracy",

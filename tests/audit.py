@@ -10,7 +10,7 @@ from copy import deepcopy
 import torch
 from torch import nn
 
-from avalanche_robust import PGD, AdversarialTrainingPlugin, TABAPlugin
+from avalanche_robust import PGD, AdversarialTrainingPlugin, BestPlugin, TABAPlugin
 
 import toy
 
@@ -111,6 +111,10 @@ def adversarial(**options):
 
 def taba(**options):
     return TABAPlugin(PGD(EPS, steps=2), **{"mem_size": 24, "lam_range": (0.5, 0.5)} | options)
+
+
+def best(**options):
+    return BestPlugin(PGD(EPS, steps=2), **{"mem_size": 24} | options)
 
 
 def _key(image):

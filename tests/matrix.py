@@ -22,8 +22,8 @@ from audit import Probe, probed
 class Row:
     name: str
     build: Callable  # (case) -> strategy
-    memory: str = "TABA's"  # or "own", or "none"
-    distillation: str = "TABA's"
+    memory: str = "brought"  # or "own", or "none"
+    distillation: str = "brought"
     note: str = ""
     refused: str = ""
     benchmark: dict = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Row:
     def line(self):
         verdict = "refused" if self.refused else "works"
         parts = ["", ""] if self.refused else [self.memory, self.distillation]
-        return f"| `{self.name}` | {' | '.join([verdict, verdict, *parts, self.note])} |"
+        return f"| `{self.name}` | {' | '.join([verdict, *parts, self.note])} |"
 
 
 @dataclass
@@ -288,7 +288,7 @@ TASKS = {"task_labels": True}
 OWN_TASK = "Mixed pairs come from the current task."
 ESTIMATE = "Importances are estimated on clean images, which train nothing."
 BIC_FIX = "Needs the `MultiStepLR` line below."
-META = "TABA's loss is one more inner update."
+META = "The plugin's loss is one more inner update."
 PROTOTYPES = "Attacked through its similarity to class prototypes."
 GENERATED = "Generated images are clipped to the pixel range, then attacked."
 GEM_FIX = "Avalanche needs `pip install quadprog`."

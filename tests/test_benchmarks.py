@@ -22,7 +22,7 @@ from avalanche_robust.bridge.transforms import pixel_scale
 from avalanche_robust.method.rows import Rows
 
 import toy
-from audit import Audit, Probe, adversarial, probed, taba
+from audit import Audit, Probe, adversarial, best, probed, taba
 
 
 def avalanche_splits():
@@ -65,12 +65,13 @@ STREAMS = {
 
 @pytest.mark.parametrize("name", STREAMS)
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_every_kind_of_stream(name, epochs):
-    audit, plugin = Audit(), taba()
+@pytest.mark.parametrize("method", [taba, best])
+def test_every_kind_of_stream(name, epochs, method):
+    audit, plugin = Audit(), method()
     strategy = toy.strategy(plugin, model=toy.Net(probed(audit)), train_epochs=epochs)
     last = audit.train(strategy, STREAMS[name]())
     audit.assert_all_attacked_once()
-    assert last["mixed"] > 0 and len(plugin.memory.buffer) == 24
+    assert (last["mixed"] > 0) == (method is taba) and len(plugin.memory.buffer) == 24
     assert (last["replayed"] > 0) == (name != "new instances")
 
 
@@ -245,16 +246,17 @@ STREAM_KEY = "RobustAcc_PGD_Stream/eval_phase/test_stream/Task000"
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_kind_of_model(name):
+@pytest.mark.parametrize("method", [taba, best])
+def test_every_kind_of_model(name, method):
     audit, benchmark = Audit(), toy.benchmark(8)
     metrics = [robust_accuracy_metrics(PGD(0.01, 2), stream=True)]
     model = nn.Sequential(Probe(audit), MODELS[name]())
-    strategy = toy.strategy(taba(), model=model, metrics=metrics, lr=0.01)
+    strategy = toy.strategy(method(), model=model, metrics=metrics, lr=0.01)
     for experience in benchmark.train_stream[:2]:
         last = audit.train(strategy, [experience])
         assert 0 <= strategy.eval(benchmark.test_stream)[STREAM_KEY] <= 1
     audit.assert_all_attacked_once()
-    assert last["mixed"] > 0 and last["replayed"] > 0
+    assert (last["mixed"] > 0) == (method is taba) and last["replayed"] > 0
 
 
 @pytest.mark.parametrize("from_zero", [True, False])

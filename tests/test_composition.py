@@ -31,7 +31,7 @@ from avalanche_robust import (
 )
 
 import toy
-from audit import EPS, Audit, adversarial, probed, taba
+from audit import EPS, Audit, adversarial, best, probed, taba
 
 
 def audited(*listed, **options):
@@ -330,15 +330,16 @@ def test_a_strategy_that_skips_the_callbacks_is_an_error():
 
 
 @pytest.mark.parametrize("extra", [list, lambda: [plugins.ReplayPlugin(12)]])
+@pytest.mark.parametrize("method", [taba, best])
 def test_a_run_resumed_from_avalanches_checkpoint_equals_an_unbroken_one(
-    extra, tmp_path, monkeypatch
+    method, extra, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(dill.settings, "byref", True)
     stream = toy.benchmark().train_stream
 
     def fresh():
         metrics = [robust_accuracy_metrics(PGD(EPS), forgetting=True)]
-        return toy.strategy(taba(), *extra(), metrics=metrics)
+        return toy.strategy(method(), *extra(), metrics=metrics)
 
     def finish(strategy, start, stop=3):
         for stage in range(start, stop):

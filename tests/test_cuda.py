@@ -98,7 +98,7 @@ def test_training_and_measuring_agree_with_the_cpu():
     assert on_device > 0.4 and torch.equal(torch.cuda.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("method", ["taba", "icarl", "flair", "boundary-exemplar"])
+@pytest.mark.parametrize("method", ["taba", "best", "icarl", "flair", "boundary-exemplar"])
 def test_a_run(method, tmp_path):
     results = run(preset(epochs=3, device="cuda").config(method, 0), tmp_path, progress=False)
     assert results["environment"]["hardware"]["type"] == "cuda"

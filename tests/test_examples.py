@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from avalanche_robust.experiments import Setup, preset
+
 import toy
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +42,28 @@ def test_the_papers_experiment(run_example, monkeypatch):
     assert "no GPU, so this runs the cpu preset" in output
     clean, pgd, margin = map(float, re.findall(r"([\d.]+)%", output.splitlines()[-1]))
     assert "Stage 5, 10 classes" in output and clean > pgd >= margin > 10
+
+
+def test_each_ablation_lacks_the_part_that_it_names():
+    def parts(method):
+        config = preset().config("best", 0).resolved(1000)
+        setup = Setup(config, toy.conv_features(), (1, 8, 8), 10, torch.device("cpu"))
+        strategy = method(setup)
+        return {type(part).__name__ for part in strategy.plugins[0].assemble(strategy)}
+
+    methods = runpy.run_path(str(ROOT / "examples" / "ablations.py"))
+    missing = {
+        name: parts(methods["best"]) - parts(method)
+        for name, method in methods.items()
+        if name.startswith("without_")
+    }
+    assert missing == {
+        "without_balance": {"ClassBalancePlugin"},
+        "without_teacher": {"CleanDistillationPlugin"},
+        "without_features": set(),
+        "without_orthogonal_steps": {"OrthogonalStepsPlugin"},
+        "without_averaging": {"WeightAveragingPlugin"},
+    }
 
 
 def test_comparing_baselines(tmp_path):

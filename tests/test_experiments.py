@@ -16,12 +16,13 @@ import torch
 from avalanche_robust import MarginAttack, robust_accuracy
 from avalanche_robust.experiments import compare, evaluate, load_model, preset, run
 from avalanche_robust.experiments import folder as folder_module
-from avalanche_robust.experiments.benchmark import held_out, stage_classes
+from avalanche_robust.experiments.benchmark import augmentation, held_out, stage_classes
 from avalanche_robust.experiments.boundary_exemplars import BoundaryExemplarBuffer
 from avalanche_robust.experiments.cli import main
 from avalanche_robust.experiments.data import load_data
 from avalanche_robust.experiments.folder import RunFolder
 from avalanche_robust.experiments.methods import METHODS
+from avalanche_robust.experiments.models import MODELS
 from avalanche_robust.plugins.buffer import HerdingBuffer
 
 import toy
@@ -94,6 +95,29 @@ def test_every_method_learns(method, protocol, tmp_path):
     assert results["stages"][0]["clean"] > 1 / seen[0]
     assert all(stage["robust"]["pgd"] <= stage["clean"] for stage in results["stages"])
     assert not list(tmp_path.glob("*.checkpoint"))
+
+
+@pytest.mark.parametrize("name", ["small-cnn", "resnet8"])
+@pytest.mark.parametrize("shape", [(3, 32, 32), (1, 8, 8), (1, 28, 20), (3, 4, 4)])
+def test_the_nets_train_on_one_row_of_any_shape(name, shape):
+    features = MODELS[name](shape)(torch.rand(1, *shape))
+    assert features.shape == (1, {"small-cnn": 512, "resnet8": 1280}[name])
+
+
+def test_laptop_nudges_photographs_and_never_flips_digits():
+    def steps(data):
+        config = preset("laptop", data).config("best", 0).resolved(50_000)
+        return [getattr(step, "padding", "flip") for step in augmentation(config, (3, 32, 32))]
+
+    assert (steps("cifar100"), steps("svhn"), steps("digits")) == ([2, "flip"], [4], [])
+
+
+def test_best_beats_taba_on_digits(tmp_path):
+    def last(method):
+        config = preset(epochs=4, attacks=("margin",)).config(method, 0)
+        return run(config, tmp_path / method, progress=False)["stages"][-1]["robust"]["margin"]
+
+    assert last("best") > last("taba")
 
 
 def test_the_command_writes_results_and_a_table(files, tmp_path, capsys):

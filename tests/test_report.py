@@ -291,6 +291,13 @@ def test_tradeoff_uses_autoattack_only_if_every_run_has_it(tmp_path):
     np.testing.assert_allclose(axes.lines[0].get_xydata().astype(float), [[60, 15]])
 
 
+def test_cost_shows_mean_robust_accuracy_against_mean_minutes(tmp_path):
+    save(tmp_path, seed=0, clean=0.4)
+    save(tmp_path, seed=1, clean=0.8)
+    (axes,) = figures.cost(only_comparison(tmp_path))[0].axes
+    np.testing.assert_allclose(axes.lines[0].get_xydata().astype(float), [[1.5, 15]])
+
+
 def test_forgetting_map_is_stage_by_experience(tmp_path):
     save(tmp_path, seed=0, clean=0.4)
     save(tmp_path, seed=1, clean=0.6)

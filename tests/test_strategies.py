@@ -9,14 +9,14 @@ from avalanche.training.storage_policy import ExemplarsBuffer
 from avalanche.training.templates import BaseTemplate
 
 import toy
-from audit import Audit, adversarial, taba
+from audit import Audit, adversarial, best, taba
 from matrix import ROWS, Case, build_ar1
 
 WORKING = [row for row in ROWS if not row.refused]
 each_working_row = pytest.mark.parametrize("row", WORKING, ids=lambda row: row.name)
 
 
-def audited(row, plugin, monkeypatch):
+def audited(row, plugin, monkeypatch, clean_teacher=False):
     audit = Audit()
     strategy = row.build(Case(plugin, audit, monkeypatch))
     stream = toy.benchmark(**row.benchmark).train_stream
@@ -28,7 +28,7 @@ def audited(row, plugin, monkeypatch):
     audit.assert_all_attacked_once()
     assert last["once"] > 0
     if not any(getattr(module, "is_copy", False) for module in strategy.model.modules()):
-        assert audit.taught_clean == 0
+        assert clean_teacher or audit.taught_clean == 0
     stored = list(stored_images(strategy))
     assert all(kinds == ["clean"] for x in stored for kinds in audit.kinds(x))
     return strategy, last
@@ -58,14 +58,24 @@ def test_adversarial_training(row, monkeypatch):
 def test_taba(row, monkeypatch):
     plugin = taba()
     _, last = audited(row, plugin, monkeypatch)
-    assert (plugin.memory is not None) == (row.memory == "TABA's")
-    assert (plugin.distillation.teacher is not None) == (row.distillation == "TABA's")
+    assert (plugin.memory is not None) == (row.memory == "brought")
+    assert (plugin.distillation.teacher is not None) == (row.distillation == "brought")
     if row.name != "JointTraining":
         assert last["mixed"] > 0
         assert (last["replayed"] > 0) == row.replays_images
 
 
-@pytest.mark.parametrize("make_plugin", [adversarial, taba])
+@each_working_row
+def test_best(row, monkeypatch):
+    plugin, brings_teacher = best(), row.distillation == "brought"
+    strategy, last = audited(row, plugin, monkeypatch, clean_teacher=brings_teacher)
+    assert (plugin.memory is not None) == (row.memory == "brought")
+    assert last["mixed"] == 0 and toy.weights(strategy.model).isfinite().all()
+    if row.name != "JointTraining":
+        assert (last["replayed"] > 0) == row.replays_images
+
+
+@pytest.mark.parametrize("make_plugin", [adversarial, taba, best])
 @pytest.mark.parametrize("row", [row for row in ROWS if row.refused], ids=lambda row: row.name)
 def test_refusal_comes_before_the_first_step(row, make_plugin, monkeypatch):
     strategy = row.build(Case(make_plugin(), Audit(), monkeypatch))

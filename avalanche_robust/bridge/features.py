@@ -1,8 +1,9 @@
 """The features that a model's last layer classifies."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
+from avalanche.models import MultiHeadClassifier
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -13,6 +14,30 @@ from avalanche_robust.fast.twin import twin
 BATCH_VALUES = 2**19  # 170 CIFAR images, or 3 at 224x224
 
 
+class HeadInputs:
+    """Within its block, notes what the model's last linear layer or multi-head classifier gets."""
+
+    def __init__(self, model: nn.Module, many_heads: bool = False, enabled: bool = True) -> None:
+        kind = MultiHeadClassifier if many_heads else nn.Linear
+        self._heads = [m for m in model.modules() if isinstance(m, kind)] if enabled else []
+        self.last: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        self._hooks = [head.register_forward_pre_hook(self._note) for head in self._heads]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def features(self, rows: int) -> Tensor | None:
+        """None unless one such layer saw all the rows."""
+        return None if self.last is None or len(self.last) != rows else self.last.flatten(1)
+
+    def _note(self, head: nn.Module, inputs: tuple) -> None:
+        self.last = inputs[0] if inputs else None
+
+
 @torch.no_grad()
 def extract_features(model: nn.Module, dataset: Any) -> Tensor:
     """One row for each unaugmented sample. The model is left exactly as it was.
@@ -21,14 +46,6 @@ def extract_features(model: nn.Module, dataset: Any) -> Tensor:
     the last linear layer that runs.
     """
     device = next(model.parameters()).device
-    taken: list[Tensor] = []
-
-    def tapped(name: str, module: nn.Module) -> nn.Module:
-        if isinstance(module, nn.Linear):
-            module._forward_pre_hooks = module._forward_pre_hooks.copy()
-            module.register_forward_pre_hook(lambda module, inputs: taken.append(inputs[0]))
-        return module
-
     extractor = getattr(model, "feature_extractor", None)
     has_extractor = isinstance(extractor, nn.Module) and not has_many_heads(model)
     dataset = dataset.eval()
@@ -37,10 +54,10 @@ def extract_features(model: nn.Module, dataset: Any) -> Tensor:
     loader = DataLoader(dataset, batch_size, generator=torch.Generator())
     features = []
     with eval_mode(model):
-        net: Any = extractor if has_extractor else twin(training_net(model), tapped)
+        net: Any = extractor if has_extractor else twin(training_net(model), lambda _, copy: copy)
         for x, *_, last in loader:
-            taken.clear()
             inputs = (x.to(device), last.to(device)) if has_many_heads(model) else (x.to(device),)
-            output = net(*inputs)
-            features.append((taken[-1] if taken else output).flatten(1))
+            with HeadInputs(net, enabled=not has_extractor) as taken:
+                output = net(*inputs)
+            features.append((output if taken.last is None else taken.last).flatten(1))
     return torch.cat(features)

@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_robust.bridge.adapters import hidden_batches
 from avalanche_robust.bridge.clean_rows import CleanRowAlarm
+from avalanche_robust.bridge.features import HeadInputs
 from avalanche_robust.bridge.overrides import wrap
 from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.bridge.traits import any_trait, traits_of
@@ -32,17 +33,22 @@ class Steps(Protocol):
     @property
     def needs_logits(self) -> bool: ...
 
+    @property
+    def needs_features(self) -> bool: ...
+
     def begin(self, clean: Rows) -> Rows:
         """The rows to run the model on: the strategy's own, then any further ones."""
 
     def attack_hidden(self, clean: Rows) -> Tensor: ...
 
-    def receive(self, logits: Tensor) -> Tensor | None:
+    def receive(self, logits: Tensor, features: Tensor | None) -> Tensor | None:
         """Take those rows' logits. Returns offsets for the strategy's criterion, if any."""
 
     def loss(self) -> Tensor | None: ...
 
     def watch(self, loss: Tensor) -> None: ...
+
+    def end(self, model: nn.Module) -> None: ...
 
 
 class TrainingLoop:
@@ -137,7 +143,7 @@ class TrainingLoop:
 
         model = uncompiled(strategy.model)
         kept_before = dict(vars(model))
-        with self._alarm.muted():
+        with self._alarm.muted(), self._head_inputs() as taken:
             output = self.steps.shortcuts.run(run, self.steps.shortcuts.arrange(x))
         if len(output) != len(x):
             raise _unattacked_rows(strategy, "adds rows in its forward")
@@ -146,7 +152,7 @@ class TrainingLoop:
             is_fresh = isinstance(value, Tensor) and value is not kept_before.get(name)
             if is_fresh and value.shape[:1] == x.shape[:1] and value.is_floating_point():
                 vars(model)[name] = value[:own].to(output.dtype)
-        self._offsets = self.steps.receive(self.scorer.head(output))
+        self._offsets = self.steps.receive(self.scorer.head(output), taken.features(len(x)))
         return output[:own]
 
     def _offset_criterion(self, criterion: Callable[..., Tensor], **options: Any) -> Tensor:
@@ -176,7 +182,8 @@ class TrainingLoop:
         self._alarm.in_backward = True
         inner_updates(**options)
         self._alarm.in_backward = False
-        if (loss := self._our_loss()) is not None:
+        # A teacher that knows none of the rows' heads gives a constant 0.
+        if (loss := self._our_loss()) is not None and loss.requires_grad:
             self.strategy.optimizer.zero_grad()
             loss.backward()
             self.strategy.optimizer.step()
@@ -184,16 +191,20 @@ class TrainingLoop:
     def _our_loss(self) -> Tensor | None:
         rows, self._unscored = self._unscored, None
         if rows is not None and self.steps.needs_logits:  # the strategy went round forward()
-            with self._alarm.muted():
+            with self._alarm.muted(), self._head_inputs() as taken:
                 logits = self.scorer.gather(rows.heads, lambda score, i: score(rows.x[i]))
-            self.steps.receive(logits)
+            self.steps.receive(logits, taken.features(len(rows)))
         return self.steps.loss()
+
+    def _head_inputs(self) -> HeadInputs:
+        return HeadInputs(self.strategy.model, self.scorer.is_multi_head, self.steps.needs_features)
 
     def _end_step(self, after_iteration: Callable[..., None], **options: Any) -> None:
         strategy = self.strategy
         if self._clean_x is None:
             raise unattacked(strategy, "_before_forward")
         self.steps.watch(strategy.loss)
+        self.steps.end(strategy.model)
         # A plugin that fills its buffer now must not store adversarial images.
         strategy.mbatch[0], self._clean_x = self._clean_x, None
         self._alarm.disarm()  # a plugin may save the model now, and a hook cannot be pickled

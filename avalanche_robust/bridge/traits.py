@@ -27,6 +27,7 @@ class Traits:
         trained on outside `mbatch`. Each is an iterator, a loader, a method or None.
     has_memory: it replays old data, or has no use for any, so TABA brings no memory.
     distills: it distils, or has no use for it, so TABA adds no distillation.
+    constrains_steps: it projects steps or prunes weights, so `BestPlugin` leaves both alone.
     trains_on_clean_rows: it trains on unattacked rows on purpose, so that is no error.
     generates_inputs: its inputs may leave the pixel range, and are clipped to it.
     refusal: why adversarial training has no meaning for it.
@@ -45,6 +46,7 @@ class Traits:
     training_head: Callable[[Any], nn.Module] | None = None
     prediction_head: Callable[[Any], nn.Module] | None = None
     soft_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    constrains_steps: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.hidden_batches, str):
@@ -102,14 +104,14 @@ TABLE: dict[type, Traits] = {
     supervised.VAETraining: NO_CLASSIFIER,
     LaMAML: Traits(("buffer.get_buffer_batch",), has_memory=True),
     ObjectDetectionTemplate: NO_CLASSIFIER,
-    plugins.AGEMPlugin: Traits(("sample_from_memory",), has_memory=True),
+    plugins.AGEMPlugin: Traits(("sample_from_memory",), has_memory=True, constrains_steps=True),
     plugins.BiCPlugin: Traits(has_memory=True, distills=True, prediction_head=_bic_correction),
     plugins.CoPEPlugin: Traits(
         has_memory=True, training_head=_cope_prototypes, prediction_head=_cope_prediction
     ),
     plugins.FeatureDistillationPlugin: DISTILLS,
     plugins.GDumbPlugin: REPLAYS,
-    plugins.GEMPlugin: Traits(has_memory=True, adapter=adapters.gem_memory),
+    plugins.GEMPlugin: Traits(has_memory=True, adapter=adapters.gem_memory, constrains_steps=True),
     plugins.GenerativeReplayPlugin: Traits(has_memory=True, generates_inputs=True),
     plugins.GSS_greedyPlugin: Traits(has_memory=True, adapter=adapters.gss_selection),
     plugins.LFLPlugin: DISTILLS,
@@ -123,7 +125,7 @@ TABLE: dict[type, Traits] = {
     plugins.ReplayPlugin: REPLAYS,
     _ICaRLPlugin: REPLAYS,
     ICaRLLossPlugin: Traits(distills=True, adapter=adapters.icarl_teacher, soft_loss=_icarl_loss),
-    PackNetPlugin: ISOLATES_TASKS,
+    PackNetPlugin: Traits(has_memory=True, distills=True, constrains_steps=True),
 }
 
 

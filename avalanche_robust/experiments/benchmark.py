@@ -63,8 +63,11 @@ def stage_classes(config: Config, classes: int) -> list[list[int]]:
 
 
 def augmentation(config: Config, shape: tuple[int, ...]) -> list[Any]:
-    crop = transforms.RandomCrop(shape[1:], padding=max(1, min(shape[1:]) // 8))
-    choices = {"crop": [crop], "crop-flip": [crop, transforms.RandomHorizontalFlip()]}
+    crop, nudge = (
+        transforms.RandomCrop(shape[1:], padding=max(1, min(shape[1:]) // part)) for part in (8, 16)
+    )
+    flip = transforms.RandomHorizontalFlip()
+    choices = {"crop": [crop], "crop-flip": [crop, flip], "nudge-flip": [nudge, flip]}
     return choices.get(str(config.augment), [])
 
 

@@ -10,9 +10,9 @@ from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.attacks.threat import Attack
 
-Preset = Literal["demo", "cpu", "paper"]
+Preset = Literal["demo", "cpu", "laptop", "paper"]
 AttackName = Literal["pgd", "margin", "autoattack"]
-Augmentation = Literal["none", "crop", "crop-flip"]
+Augmentation = Literal["none", "crop", "crop-flip", "nudge-flip"]
 
 MEMORY_SHARE = 0.04
 # A mirrored digit is another digit or none, and an 8x8 one has no room to shift.
@@ -28,7 +28,7 @@ class Protocol:
     preset: Preset = "cpu"
     """Sets the defaults of the options below: demo for digits, else cpu, unless you name one."""
     model: str = "small-cnn"
-    """small-cnn, resnet18, or FILE.py:FUNCTION."""
+    """small-cnn, resnet8, resnet18, or FILE.py:FUNCTION."""
     setting: Literal[1, 2] = 1
     """1: stages of equal size. 2: sizes drawn with the seed, 5% to 45% of the classes each."""
     stages: int = 5
@@ -43,15 +43,17 @@ class Protocol:
     """The peak of each stage's one-cycle schedule."""
     weight_decay: float = 5e-4
     augment: Augmentation | None = None
-    """By default crop-flip, but crop for mnist and svhn, and none for digits."""
+    """A nudge shifts half as far as a crop. By default crop-flip, or nudge-flip under `laptop`;
+    but crop for mnist and svhn, and none for digits."""
     eps: float = 8 / 255
     """The L-infinity radius, on pixels in [0, 1]. Fractions such as 8/255 are fine."""
     attack_steps: int = 7
-    """Of the PGD that trains. The `pgd` figure always takes 7."""
+    """Of the PGD that trains; for `best`, the most. The `pgd` figure always takes 7."""
     mixed_rows: int = 32
     """TABA's m'."""
     mix_weight: float = 1.0
     distillation_weight: float = 1.0
+    """For `best`, a factor on both of its weights."""
     holdout: float = 0.0
     """For tuning: measure on this share of the training images, and never on the test set."""
     attacks: tuple[AttackName, ...] = ("pgd", "margin")
@@ -106,13 +108,15 @@ class Config(Protocol):
     def resolved(self, training_images: int) -> "Config":
         """With the options that follow from the data filled in."""
         memory = round(MEMORY_SHARE * training_images) if self.mem_size is None else self.mem_size
-        augment = self.augment or DIGIT_AUGMENTATION.get(self.data, "crop-flip")
+        for_photos: Augmentation = "nudge-flip" if self.preset == "laptop" else "crop-flip"
+        augment = self.augment or DIGIT_AUGMENTATION.get(self.data, for_photos)
         return replace(self, mem_size=memory, augment=augment)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {"eps": 0.1, "epochs": 8, "batch_size": 32, "mixed_rows": 16, "mem_size": 200},
     "cpu": {},
+    "laptop": {"model": "resnet8", "epochs": 14, "batch_size": 128, "mixed_rows": 64},
     "paper": {
         "model": "resnet18",
         "mem_size": 2000,

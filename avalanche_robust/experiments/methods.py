@@ -11,6 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import Tensor, nn
 from torchvision.transforms import Compose
 
+from avalanche_robust.attacks.adaptive import AdaptivePGD
 from avalanche_robust.experiments.benchmark import augmentation
 from avalanche_robust.experiments.boundary_exemplars import BoundaryExemplarBuffer
 from avalanche_robust.experiments.config import Config
@@ -18,10 +19,14 @@ from avalanche_robust.experiments.models import Shape, with_head
 from avalanche_robust.experiments.schedule import OneCyclePlugin, ProgressBar
 from avalanche_robust.experiments.user_code import look_up
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
+from avalanche_robust.plugins.best import BestPlugin
 from avalanche_robust.plugins.buffer import HerdingBuffer
+from avalanche_robust.plugins.distillation import CLEAN_TEACHER_WEIGHT
 from avalanche_robust.plugins.flair import FLAIRPlugin
 from avalanche_robust.plugins.memory import MemoryPlugin
 from avalanche_robust.plugins.taba import TABAPlugin
+
+BEST_LR_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,19 @@ class Setup:
         options = {name: getattr(self.config, name) for name in names} | changes
         return TABAPlugin(self.config.training_attack(), self.mem_size, **options)
 
+    def best(self, **changes: Any) -> BestPlugin:
+        config = self.config
+        attack = AdaptivePGD(config.eps, min(2, config.attack_steps), longest=config.attack_steps)
+        weight = CLEAN_TEACHER_WEIGHT * config.distillation_weight
+        options: dict[str, Any] = {
+            "attack": attack,
+            "mem_size": self.mem_size,
+            "distillation_weight": weight,
+            "feature_weight": weight,
+            "fast": config.fast,
+        }
+        return BestPlugin(**options | changes)
+
 
 Method = Callable[[Setup], Any]
 
@@ -88,6 +106,12 @@ def from_the_paper(setup: Setup, **changes: Any) -> Any:
     return setup.strategy(
         avalanche.Naive, setup.taba(**changes), model=setup.model(nearest_mean=True)
     )
+
+
+def best(setup: Setup, **changes: Any) -> Any:
+    # Averaging removes the noise of a high rate, and so gains little without one.
+    hotter = replace(setup, config=replace(setup.config, lr=BEST_LR_FACTOR * setup.config.lr))
+    return hotter.strategy(avalanche.Naive, setup.best(**changes))
 
 
 def boundary_exemplar(setup: Setup) -> Any:
@@ -161,7 +185,7 @@ AVALANCHE: dict[str, Method] = {
     "er_ace": partial(with_replay_batches, avalanche.ER_ACE),
     "icarl": icarl,
 }
-SUFFIXES = {"at": Setup.adversarial_training, "taba": Setup.taba}
+SUFFIXES = {"at": Setup.adversarial_training, "taba": Setup.taba, "best": Setup.best}
 
 METHODS: dict[str, Method] = {
     "rcl": partial(from_the_paper, mixed_rows=0),
@@ -170,6 +194,7 @@ METHODS: dict[str, Method] = {
     "mixup-boundary": partial(from_the_paper, task_aware=False, lam_range=(0, 1)),
     "mixup-task-aware": partial(from_the_paper, lam_range=(0, 1)),
     "taba": from_the_paper,
+    "best": best,
     "flair": flair,
     "joint": joint,
     **AVALANCHE,

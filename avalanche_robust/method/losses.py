@@ -1,6 +1,7 @@
 """The loss terms of the method. Each returns one value for each row."""
 
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 
 def soft_cross_entropy(logits: Tensor, weights: Tensor) -> Tensor:
@@ -11,6 +12,10 @@ def soft_cross_entropy(logits: Tensor, weights: Tensor) -> Tensor:
 def distillation(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
     """Cross-entropy against the teacher's probabilities. Both come as the old classes' logits."""
     return soft_cross_entropy(logits / temperature, (teacher_logits / temperature).softmax(dim=1))
+
+
+def feature_distance(features: Tensor, teacher_features: Tensor) -> Tensor:
+    return 1 - cosine_similarity(features.float(), teacher_features.float())
 
 
 def divergence(logits: Tensor, reference_logits: Tensor) -> Tensor:

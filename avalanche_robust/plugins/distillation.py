@@ -1,18 +1,21 @@
-"""Distilling the model of the last stage, on the same adversarial rows."""
+"""Distilling the model of the last stage."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from avalanche_robust.bridge.features import HeadInputs
 from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.bridge.stages import Stages
 from avalanche_robust.fast.frozen import FastPath, FrozenModel
 from avalanche_robust.fast.twin import independent_copy
-from avalanche_robust.method.losses import distillation
+from avalanche_robust.method.losses import distillation, feature_distance
 from avalanche_robust.method.rows import ClassKey, join
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
 from avalanche_robust.plugins.step import Step, StepPlugin, find_plugins
+
+CLEAN_TEACHER_WEIGHT = 3.0
 
 
 class Teacher:
@@ -56,7 +59,7 @@ class TeacherPlugin(StepPlugin):
 
 
 class DistillationPlugin(TeacherPlugin):
-    """Adds cross-entropy against the teacher's softmax over the old classes."""
+    """Adds cross-entropy against the teacher's softmax over the old classes, on the same rows."""
 
     def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
         super().__init__()
@@ -67,6 +70,10 @@ class DistillationPlugin(TeacherPlugin):
             )
         self.weight = weight
         self.temperature = temperature
+
+    @property
+    def teaches(self) -> bool:
+        return self.weight > 0
 
     def loss(self, step: Step) -> Tensor | None:
         if (teacher := self.teacher) is None:
@@ -85,3 +92,47 @@ class DistillationPlugin(TeacherPlugin):
         losses = teacher.scorer.gather(rows.heads, one_head).split([len(g.rows) for g in groups])
         means = [group.weight * loss.mean() for group, loss in zip(groups, losses, strict=True)]
         return self.weight * torch.stack(means).sum()
+
+
+class CleanDistillationPlugin(DistillationPlugin):
+    """Teaches the model to see in an attacked image what the teacher sees in the clean one.
+
+    weight: of the cross-entropy against the teacher's softmax over the old classes.
+    feature_weight: of the cosine distance between the inputs of their last linear layers.
+    """
+
+    needs_features = True
+
+    def __init__(
+        self,
+        weight: float = CLEAN_TEACHER_WEIGHT,
+        feature_weight: float = CLEAN_TEACHER_WEIGHT,
+        temperature: float = 2.0,
+    ) -> None:
+        super().__init__(weight, temperature)
+        if not feature_weight >= 0:
+            raise ValueError(f"feature_weight is {feature_weight}; it must be 0 or more.")
+        self.feature_weight = feature_weight
+
+    @property
+    def teaches(self) -> bool:
+        return self.weight > 0 or self.feature_weight > 0
+
+    def loss(self, step: Step) -> Tensor | None:
+        if (teacher := self.teacher) is None:
+            return None
+        clean, student = step.clean.rows, step.adversarial
+
+        def one_head(scorer: Scorer, index: Tensor | slice) -> Tensor:
+            logits = student.logits[index]
+            if scorer.task not in teacher.classes:
+                return logits.new_zeros(len(logits))
+            with HeadInputs(scorer, scorer.is_multi_head) as taken:
+                taught = teacher(scorer, clean.x[index])
+            old_logits = logits[:, teacher.classes[scorer.task]]
+            loss = self.weight * distillation(old_logits, taught, self.temperature)
+            if student.features is None or (features := taken.features(len(logits))) is None:
+                return loss
+            return loss + self.feature_weight * feature_distance(student.features[index], features)
+
+        return teacher.scorer.gather(clean.heads, one_head).mean()

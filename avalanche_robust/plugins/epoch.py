@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_robust.attacks.adaptive import AdaptivePGD
 from avalanche_robust.attacks.modes import eval_mode
@@ -39,6 +39,7 @@ class AdversarialEpoch:
         self.graphs = graphs
         self.watchdog = watchdog
         self.needs_logits = bool(parts or objective)
+        self.needs_features = any(part.needs_features for part in parts)
         self.step: Step
         self._order: list[Group] = []
         self._classes = 0
@@ -79,11 +80,14 @@ class AdversarialEpoch:
                 part.judge(clean, logits)
         return x_adv
 
-    def receive(self, logits: Tensor) -> Tensor | None:
+    def receive(self, logits: Tensor, features: Tensor | None) -> Tensor | None:
         step = self.step
-        shares = logits.split([len(group.rows) for group in self._order])
-        for group, share in zip(self._order, shares, strict=True):
+        sizes = [len(group.rows) for group in self._order]
+        for group, share in zip(self._order, logits.split(sizes), strict=True):
             group.logits = share
+        if features is not None:
+            for group, share in zip(self._order, features.split(sizes), strict=True):
+                group.features = share
         for part in self.parts:
             part.judge(step.clean.rows, step.adversarial.logits.detach())
             part.adjust(step)
@@ -99,6 +103,10 @@ class AdversarialEpoch:
 
     def watch(self, loss: Tensor) -> None:
         self.watchdog.see_loss(loss)
+
+    def end(self, model: nn.Module) -> None:
+        for part in self.parts:
+            part.end_step(model)
 
     def _admit(self, rows: Rows) -> Rows:
         rows = Rows(self.watchdog.pixels(rows.x), rows.y, rows.heads)

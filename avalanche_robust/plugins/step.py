@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.bridge.stages import Stages
@@ -19,6 +19,7 @@ class Group:
     rows: Rows
     weight: float = 1.0
     logits: Tensor = field(init=False)
+    features: Tensor | None = None  # what the head classified, if a part asks and the model tells
     offsets: Tensor | None = None  # added to the logits in the classification loss only
 
 
@@ -39,6 +40,7 @@ class StepPlugin(SupervisedPlugin):
     """A part of a method. The `AdversarialTrainingPlugin` beside it calls these hooks, in order."""
 
     needs_clean_logits = False
+    needs_features = False
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         if not any(getattr(plugin, "drives_steps", False) for plugin in all_plugins(strategy)):
@@ -65,6 +67,9 @@ class StepPlugin(SupervisedPlugin):
 
     def loss(self, step: Step) -> Tensor | None:
         return None
+
+    def end_step(self, model: nn.Module) -> None:
+        """The strategy and all its plugins have updated the weights."""
 
     def end_epoch(self, strategy: Any, scorer: Scorer) -> None:
         """Unlike `after_training_epoch`, this comes before any other plugin's turn."""
@@ -101,6 +106,12 @@ class PluginGroup(SupervisedPlugin):
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         self._relay("before_training_epoch", strategy, kwargs)
 
+    def before_update(self, strategy: Any, **kwargs: Any) -> None:
+        self._relay("before_update", strategy, kwargs)
+
+    def after_update(self, strategy: Any, **kwargs: Any) -> None:
+        self._relay("after_update", strategy, kwargs)
+
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self._relay("after_training_exp", strategy, kwargs)
 
@@ -123,3 +134,7 @@ def all_plugins(strategy: Any) -> list[Any]:
 
 def find_plugins(strategy: Any, kind: type | tuple[type, ...]) -> list[Any]:
     return [plugin for plugin in all_plugins(strategy) if isinstance(plugin, kind)]
+
+
+def lacks(strategy: Any, kind: type) -> bool:
+    return not find_plugins(strategy, kind)

@@ -12,7 +12,7 @@ from .tables import ablation_table, left_out_table, main_table, numbers
 
 __all__ = ["write_report"]
 
-FIGURE_FILE = re.compile(r"(curves|tradeoff|forgetting)-\d+\.png")
+FIGURE_FILE = re.compile(r"(curves|tradeoff|cost|forgetting)-\d+\.png")
 
 
 def write_report(folder: Path) -> str:

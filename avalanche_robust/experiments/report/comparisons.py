@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
+from statistics import fmean
 from typing import Any, TypeVar
 
 from . import paper
@@ -26,6 +27,10 @@ class Row:
     @property
     def label(self) -> str:
         return f"{self.method} ({list_options(self.options)})" if self.options else self.method
+
+    @property
+    def train_seconds(self) -> float:
+        return fmean(run.train_seconds for run in self.runs)
 
     @property
     def is_ceiling(self) -> bool:

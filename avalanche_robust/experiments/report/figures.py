@@ -1,4 +1,4 @@
-"""Accuracy by stage, clean against robust accuracy, and forgetting maps."""
+"""Accuracy by stage, robust against clean accuracy and against time, and forgetting maps."""
 
 import io
 import math
@@ -47,7 +47,7 @@ class Picture:
 
 def draw_figures(comparison: Comparison) -> list[Picture]:
     """Each figure for which the runs have a measure in common."""
-    drawings = {"curves": curves, "tradeoff": tradeoff, "forgetting": forgetting}
+    drawings = {"curves": curves, "tradeoff": tradeoff, "cost": cost, "forgetting": forgetting}
     pictures = []
     with matplotlib.style.context(["default", STYLE]):
         for name, draw in drawings.items():
@@ -109,6 +109,25 @@ def tradeoff(comparison: Comparison) -> tuple[Figure, str] | None:
     if any(len(row.runs) > 1 for row in comparison.rows):
         caption += " Bars span one standard deviation over seeds either way."
     return figure, caption
+
+
+def cost(comparison: Comparison) -> tuple[Figure, str] | None:
+    attack = strongest_shared(run.last.attacks for run in comparison.runs)
+    if not attack:
+        return None
+    figure, (axes,) = _with_legend(comparison, 1, lines=False)
+    for row, style in zip(comparison.rows, _styles(comparison.rows), strict=True):
+        robust = estimate(row.runs, attack)
+        assert robust
+        style["markersize"] = POINT_SIZE
+        axes.errorbar(row.train_seconds / 60, robust.mean, robust.std, elinewidth=1, **style)
+    axes.update_datalim([(0, 0)])
+    axes.margins(0.1)
+    axes.set(xlabel="Training (min)", ylabel=_axis_label(attack), xlim=(0, None), ylim=(0, None))
+    return figure, (
+        f"Robust accuracy on {comparison.images} after the last stage, against the time of "
+        "training on whatever hardware ran it."
+    )
 
 
 def forgetting(comparison: Comparison) -> tuple[Figure, str] | None:

@@ -1,7 +1,6 @@
 """What the tables say, as plain text that no format has escaped yet."""
 
 from dataclasses import dataclass, field
-from statistics import fmean
 
 import pandas as pd
 
@@ -55,7 +54,7 @@ def numbers(comparisons: list[Comparison]) -> pd.DataFrame:
                 "method": row.method,
                 "options": list_options(row.options),
                 "seeds": len(row.runs),
-                "train_seconds": _train_seconds(row),
+                "train_seconds": row.train_seconds,
             }
             for measure in final_measures(comparison.runs):
                 if found := estimate(row.runs, measure):
@@ -71,7 +70,7 @@ def _accuracy_table(
     measures = final_measures([run for row in rows for run in row.runs])
     columns = [("Seeds", [str(len(row.runs)) for row in rows])]
     columns += [(title(measure), [_cell(row, measure) for row in rows]) for measure in measures]
-    columns += [("Training (min)", [f"{_train_seconds(row) / 60:.1f}" for row in rows])]
+    columns += [("Training (min)", [f"{row.train_seconds / 60:.1f}" for row in rows])]
     published = [paper.published(row.runs[0]).values() for row in rows]
     if any(published):
         cells = [" / ".join(f"{value:.2f}" for value in row) or MISSING for row in published]
@@ -119,7 +118,3 @@ def _parts(found: Estimate) -> dict[str, float | None]:
     if found.interval:
         parts["low"], parts["high"] = found.interval
     return parts
-
-
-def _train_seconds(row: Row) -> float:
-    return fmean(run.train_seconds for run in row.runs)
