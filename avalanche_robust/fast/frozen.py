@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_robust.fast import batch_inner
+from avalanche_robust.fast import batch_inner, winograd
 from avalanche_robust.fast.folding import foldable_pairs, folded, is_plain
 from avalanche_robust.fast.twin import twin
+from avalanche_robust.fast.winograd import Constants
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ TINY_PRODUCTS = 2**22  # multiplications in a pass, below which casting costs mo
 # The largest error allowed in a logit, as a share of the largest logit.
 FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.1
 MASKED = -100.0  # logits below this are masks, and would hide any error
+NEEDS = {"batch_inner": "bf16", "winograd": "channels_last"}
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -39,14 +41,20 @@ class Shortcuts:
     channels_last: bool = False
     bf16: bool = False
     batch_inner: bool = False  # in the frozen copy only; it then stands in for channels-last
+    winograd: bool = False
 
     def arrange(self, x: Tensor) -> Tensor:
         if self.channels_last and x.ndim == 4:
             return x.contiguous(memory_format=torch.channels_last)
         return x
 
-    def run(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`forward(x)` in this precision; the result is back in fp32."""
+    def run(
+        self, forward: Callable[[Tensor], Tensor], x: Tensor, constants: Constants | None = None
+    ) -> Tensor:
+        """`forward(x)` with this arithmetic; the result is in fp32."""
+        if self.winograd:
+            with winograd.Winograd(constants or {}):
+                return forward(x)
         if not self.bf16:
             return forward(x)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
@@ -60,9 +68,10 @@ class FrozenModel:
         self.source = model
         self.shortcuts = shortcuts
         self.net = _freeze(model, shortcuts)
+        self._constants = dict.fromkeys(self.net.parameters()) if shortcuts.winograd else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.shortcuts.run(self.net, self.arrange(x))
+        return self.shortcuts.run(self.net, self.arrange(x), self._constants)
 
     def arrange(self, x: Tensor) -> Tensor:
         """`x` in the memory order that this copy works in; an attack does well to keep it."""
@@ -116,7 +125,8 @@ class FastPath:
             bf16 = x.dtype == torch.float32 and has_bf16(x.device)
             bf16 = bf16 and not (x.is_cpu and _strides_past_a_map(model, x[:CHECKED_ROWS]))
             reorder = bf16 and x.device.type == "cpu" and batch_inner.suits(model)
-            self._checked = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder)
+            tiled = x.is_cpu and not has_bf16(x.device) and winograd.suits(model)
+            self._checked = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder, tiled)
             # A convolution uses each weight many times over, so its work is never tiny.
             weights = sum(parameter.numel() for parameter in model.parameters())
             self._weights = TINY_PRODUCTS if has_convolution else weights
@@ -154,7 +164,7 @@ def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
     scale = expected.masked_fill(expected == MASKED, 0).abs().max()
     kept = Shortcuts()
     for name, value in vars(wanted).items():
-        if not value or (name == "batch_inner" and not kept.bf16):
+        if not value or (name in NEEDS and not getattr(kept, NEEDS[name])):
             continue
         trial = replace(kept, **{name: value})
         tolerance = BF16_TOLERANCE if trial.bf16 or x.is_cuda else FP32_TOLERANCE

@@ -31,6 +31,9 @@ class Teacher:
         self._fast = fast
         self._frozen: dict[int, FrozenModel] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_frozen": {}}  # large, and made again when needed
+
     @torch.no_grad()
     def __call__(self, scorer: Scorer, x: Tensor) -> Tensor:
         """The old classes' logits from `scorer`, which is one of `self.scorer.by_head`."""
