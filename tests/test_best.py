@@ -48,21 +48,30 @@ def final_weights(*plugins, model=None):
     return toy.weights(toy.trained(*plugins, model=model, stream=stream).model)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape, dtype):
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
     u, _, vh = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     matrix = u @ torch.logspace(-3, -4.7, 8).diag() @ vh
-    values = u.T @ orthogonalised(matrix, dtype) @ vh.T
-    assert (values - values.diag().diag()).abs().max() < (1e-3 if dtype == torch.float32 else 0.15)
+    values = u.T @ orthogonalised(matrix) @ vh.T
+    assert (values - values.diag().diag()).abs().max() < 1e-2
     assert values.diag().min() > 0.6 and values.diag().max() < 1.3
+
+
+@pytest.mark.parametrize("rank", [1, 5, 40])
+def test_orthogonalising_is_the_quintic_of_each_singular_value(rank):
+    matrix = torch.randn(40, rank) @ torch.randn(rank, 360)
+    u, values, vh = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(4):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = u @ values.diag() @ vh
+    assert (orthogonalised(matrix) - expected).norm() < 0.01 * expected.norm()
 
 
 def test_an_even_step_keeps_its_length_and_its_zeros():
     step = torch.randn(6, 4, 3, 3) * (torch.rand(6, 4, 3, 3) < 0.5)
-    even = even_step(step, torch.float32)
+    even = even_step(step)
     assert even.norm() == pytest.approx(step.norm().item()) and torch.equal(even == 0, step == 0)
-    assert torch.equal(even_step(torch.zeros_like(step), torch.float32), torch.zeros_like(step))
+    assert torch.equal(even_step(torch.zeros_like(step)), torch.zeros_like(step))
 
 
 def test_only_the_convolutions_steps_are_turned():
@@ -71,7 +80,7 @@ def test_only_the_convolutions_steps_are_turned():
         toy.trained(*plugins, record := Record(), stream=toy.benchmark().train_stream[:1])
         return {name: new - record.before[0][name] for name, new in record.after[0].items()}
 
-    plain, turned = first_step(), first_step(OrthogonalStepsPlugin(fast=False))
+    plain, turned = first_step(), first_step(OrthogonalStepsPlugin())
     ours, theirs = turned.pop("body.0.weight"), plain.pop("body.0.weight")
     assert all(torch.equal(turned[name], plain[name]) for name in plain)
     assert ours.norm() == pytest.approx(theirs.norm().item(), rel=1e-3)

@@ -9,12 +9,11 @@ from avalanche_robust.attacks.threat import Attack
 from avalanche_robust.bridge.traits import any_trait
 from avalanche_robust.method.objectives import Objective
 from avalanche_robust.method.pixels import Bounds
-from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
 from avalanche_robust.plugins.averaging import WeightAveragingPlugin
 from avalanche_robust.plugins.distillation import CLEAN_TEACHER_WEIGHT, CleanDistillationPlugin
 from avalanche_robust.plugins.orthogonal import OrthogonalStepsPlugin
 from avalanche_robust.plugins.rehearsal import RobustRehearsal
-from avalanche_robust.plugins.step import find_plugins, lacks
+from avalanche_robust.plugins.step import lacks
 
 
 class BestPlugin(RobustRehearsal):
@@ -64,8 +63,7 @@ class BestPlugin(RobustRehearsal):
         if any_trait(strategy, "constrains_steps"):
             return parts
         if self.orthogonal and lacks(strategy, OrthogonalStepsPlugin):
-            listed = find_plugins(strategy, AdversarialTrainingPlugin)
-            parts.append(OrthogonalStepsPlugin((listed or [self.adversarial])[0].fast))
+            parts.append(OrthogonalStepsPlugin())
         if self.average and lacks(strategy, WeightAveragingPlugin):
             parts.append(WeightAveragingPlugin())
         return parts

@@ -6,7 +6,6 @@ import torch
 from avalanche.core import SupervisedPlugin
 from torch import Tensor
 
-from avalanche_robust.fast.frozen import has_bf16
 from avalanche_robust.method.orthogonal import even_step
 
 
@@ -14,13 +13,10 @@ class OrthogonalStepsPlugin(SupervisedPlugin):
     """Gives each 2-D convolution's update Muon's direction, and keeps the optimizer's length.
 
     So the optimizer, its rate and its schedule need no change.
-
-    fast: False computes the direction in fp32 even where the hardware has bf16.
     """
 
-    def __init__(self, fast: bool = True) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.fast = fast
         self._before: list[tuple[Tensor, Tensor]] = []
 
     def before_update(self, strategy: Any, **kwargs: Any) -> None:
@@ -29,7 +25,6 @@ class OrthogonalStepsPlugin(SupervisedPlugin):
 
     @torch.no_grad()
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        dtype = torch.bfloat16 if self.fast and has_bf16(strategy.device) else torch.float32
         for weight, before in self._before:
-            torch.add(before, even_step(weight - before, dtype), out=weight)
+            torch.add(before, even_step(weight - before), out=weight)
         self._before = []
