@@ -116,7 +116,7 @@ class Config(Protocol):
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {"eps": 0.1, "epochs": 8, "batch_size": 32, "mixed_rows": 16, "mem_size": 200},
     "cpu": {},
-    "laptop": {"model": "resnet8", "epochs": 14, "batch_size": 128, "mixed_rows": 64},
+    "laptop": {"model": "resnet8", "epochs": 8, "batch_size": 128, "mixed_rows": 64},
     "paper": {
         "model": "resnet18",
         "mem_size": 2000,
