@@ -68,7 +68,9 @@ class FrozenModel:
         self.source = model
         self.shortcuts = shortcuts
         self.net = _freeze(model, shortcuts)
-        self._constants = dict.fromkeys(self.net.parameters()) if shortcuts.winograd else None
+        self._constants: Constants = dict.fromkeys(
+            self.net.parameters() if shortcuts.winograd else ()
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.shortcuts.run(self.net, self.arrange(x), self._constants)
