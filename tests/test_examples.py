@@ -53,16 +53,17 @@ def test_each_ablation_lacks_the_part_that_it_names():
 
     methods = runpy.run_path(str(ROOT / "examples" / "ablations.py"))
     missing = {
-        name: parts(methods["best"]) - parts(method)
+        name: parts(methods["all_parts"]) - parts(method)
         for name, method in methods.items()
-        if name.startswith("without_")
+        if "without_" in name or name == "best"
     }
     assert missing == {
         "without_balance": {"ClassBalancePlugin"},
         "without_teacher": {"CleanDistillationPlugin"},
         "without_features": set(),
         "without_orthogonal_steps": {"OrthogonalStepsPlugin"},
-        "without_averaging": {"WeightAveragingPlugin"},
+        "best": {"WeightAveragingPlugin"},
+        "constant_rate_without_averaging": {"WeightAveragingPlugin"},
     }
 
 

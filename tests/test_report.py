@@ -263,7 +263,7 @@ def test_whole_report_with_awkward_names(tmp_path):
     assert AWKWARD in page.texts
     embedded = [base64.b64decode(s.removeprefix("data:image/png;base64,")) for s in page.sources]
     assert sorted(embedded) == sorted(path.read_bytes() for path in tmp_path.glob("report/*.png"))
-    assert len(embedded) == 3
+    assert len(embedded) == 4
     assert (tmp_path / "report/notes.txt").exists()
 
 

@@ -94,6 +94,7 @@ class Setup:
             "mem_size": self.mem_size,
             "distillation_weight": weight,
             "feature_weight": weight,
+            "average": False,  # a rate that falls to zero leaves no noise to average away
             "fast": config.fast,
         }
         return BestPlugin(**options | changes)
@@ -109,7 +110,6 @@ def from_the_paper(setup: Setup, **changes: Any) -> Any:
 
 
 def best(setup: Setup, **changes: Any) -> Any:
-    # Averaging removes the noise of a high rate, and so gains little without one.
     hotter = replace(setup, config=replace(setup.config, lr=BEST_LR_FACTOR * setup.config.lr))
     return hotter.strategy(avalanche.Naive, setup.best(**changes))
 
