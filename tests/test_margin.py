@@ -12,7 +12,7 @@ from torch import nn
 
 from avalanche_robust.attacks.autoattack import AutoAttack
 from avalanche_robust.attacks.margin import MarginAttack
-from avalanche_robust.attacks.modes import eval_mode
+from avalanche_robust.checks.modes import eval_mode
 
 from linear_models import Head, linear_problem, survivors, truly_robust, worst_margin
 

@@ -26,7 +26,8 @@ from avalanche_robust import (
     robust_curve_metrics,
     robust_report,
 )
-from avalanche_robust.bridge.scorer import predicting_scorer
+from avalanche_robust.bridge.batches import Layout
+from avalanche_robust.bridge.scorer import has_many_heads, predicting_scorer
 from avalanche_robust.bridge.transforms import pixel_scale
 from avalanche_robust.fast import frozen
 from avalanche_robust.method.rows import Rows
@@ -240,8 +241,9 @@ def test_the_attacked_scores_are_what_the_strategy_predicts_with(name, monkeypat
 
     class Compare(SupervisedPlugin):
         def after_eval_iteration(self, strategy, **kwargs):
-            scorer = predicting_scorer(strategy, pixel_scale(strategy.adapted_dataset))
-            ((scorer, _),) = scorer.differentiable().by_head(strategy.mb_task_id)
+            layout = Layout.of(strategy, has_many_heads(strategy.model))
+            scorer = predicting_scorer(strategy, pixel_scale(strategy.adapted_dataset), layout)
+            ((scorer, _),) = scorer.differentiable().by_head(layout.rows(strategy.mbatch, "cpu"))
             with torch.enable_grad():
                 x = scorer.scale.undo(strategy.mb_x).requires_grad_()
                 scores = scorer(x)

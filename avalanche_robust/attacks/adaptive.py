@@ -6,9 +6,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from avalanche_robust.attacks.logits import check_count, class_labels, measuring
+from avalanche_robust.attacks.examined import attacking, likeliest
+from avalanche_robust.attacks.logits import check_count
+from avalanche_robust.attacks.norms import NormOrName
 from avalanche_robust.attacks.pgd import PGD
-from avalanche_robust.attacks.threat import Attack, Classifier, Norm
+from avalanche_robust.attacks.threat import Attack, Classifier
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class AdaptivePGD:
     eps: float = 8 / 255
     steps: int = 2
     longest: int = 7
-    norm: Norm = "linf"
+    norm: NormOrName = "linf"
     current: PGD = field(init=False, compare=False, repr=False)
     name: ClassVar[str] = "AdaptivePGD"
 
@@ -61,10 +63,10 @@ class AdaptivePGD:
         return self.current
 
     def _short_and_long(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
-        short = self.current(model, x, y)
-        long = PGD(self.eps, self.longest, norm=self.norm)(model, x, y)
-        with measuring(model):
-            survived, held = (model(x).argmax(dim=1) == class_labels(x, y) for x in (short, long))
+        with attacking(model, x, y, in_a_loop=True) as (model, x, y):
+            short = self.current(model, x, y)
+            long = PGD(self.eps, self.longest, norm=self.norm)(model, x, y)
+            survived, held = (model(x).argmax(dim=1) == likeliest(y) for x in (short, long))
         self._check.rows += len(x)
         self._check.survivors += int(survived.sum())
         self._check.misses += int((survived & ~held).sum())

@@ -12,18 +12,19 @@ import torch.nn.functional as F
 from pyautoattack.autopgd_base import APGDAttack_targeted
 from torch import Tensor
 
+from avalanche_robust.attacks.examined import attacking, likeliest
 from avalanche_robust.attacks.logits import (
     NAN_GRADIENT,
     check_count,
     check_logits,
-    class_labels,
     first_twins,
     input_gradient,
-    measuring,
     predict,
 )
-from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels, exact, precise
+from avalanche_robust.attacks.norms import L2, Ball, Linf, Norm, NormOrName
+from avalanche_robust.attacks.threat import Classifier, exact, precise
 
+NORM_NAMES: dict[Norm, str] = {Linf(): "Linf", L2(): "L2"}
 STANDARD_TARGETS = 9
 DLR_CLASSES = 4  # the targeted DLR loss reads the four largest logits
 SQUARE_TILES = 5  # Square's L2 start lays this many tiles along an image's height
@@ -51,18 +52,19 @@ class AutoAttack:
 
     Raises:
         FloatingPointError: if a logit or a gradient is NaN.
-        RuntimeError: if the model's output has no gradient.
+        Unfit: if the model is random, or its gradient is missing or false.
     """
 
     eps: float = 8 / 255
-    norm: Norm = "linf"
+    norm: NormOrName = "linf"
     seed: int = 0
     batch_size: int = 250
 
     name: ClassVar[str] = "AutoAttack"
 
     def __post_init__(self) -> None:
-        Ball(self.eps, self.norm)
+        if Ball(self.eps, self.norm).norm not in NORM_NAMES:
+            raise ValueError(f"norm is {self.norm!r}, but AutoAttack knows only 'linf' and 'l2'.")
         check_count("batch_size", self.batch_size)
 
     def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
@@ -73,17 +75,20 @@ class AutoAttack:
         return self._run(model, x, y, only="square")
 
     def _run(self, model: Classifier, x: Tensor, y: Tensor, only: str | None) -> Tensor:
-        check_pixels(x)
         # pyautoattack reseeds every generator, not only that of the device it runs on.
-        with measuring(model), torch.random.fork_rng(range(torch.cuda.device_count())):
-            x, y = x.detach().clone(), class_labels(x, y)
+        every_gpu = range(torch.cuda.device_count())
+        examined = attacking(model, x, y, tailored=only == "square")
+        with examined as (model, x, y), torch.random.fork_rng(every_gpu):
+            y = likeliest(y)
             if len(x) == 0 or self.eps == 0:
                 return x
             logits = predict(exact(model), x, self.batch_size)
             correct = logits.argmax(1) == y
             if not correct.any():
                 return x
-            canvas = _Canvas(x, self.norm, standard=only is None and x.ndim == 4)
+            canvas = _Canvas(
+                x, Ball(self.eps, self.norm).norm, standard=only is None and x.ndim == 4
+            )
             classes = _Classes(logits, y[correct])
             if classes.count < 2:
                 return x
@@ -111,7 +116,7 @@ class AutoAttack:
             return x
 
     def _ensemble(self, model: Any, classes: int, device: torch.device) -> Any:
-        norm = {"linf": "Linf", "l2": "L2"}[self.norm]
+        norm = NORM_NAMES[Ball(self.eps, self.norm).norm]
         options: dict[str, Any] = {"eps": self.eps, "norm": norm, "seed": self.seed}
         ensemble = pyautoattack.AutoAttack(model, device=device, **options)
         if classes < DLR_CLASSES:
@@ -139,7 +144,7 @@ class _Canvas:
         # Square never moves the last row or column, so add spare ones unless that would
         # depart from the standard attack.
         height, width = (size + (not standard) for size in (self.height, self.width))
-        if norm == "l2" and not _tiles_fit(height, width):
+        if norm == L2() and not _tiles_fit(height, width):
             height = width = SQUARE_TILES * math.ceil(max(height, width) / SQUARE_TILES)
         self.border = (0, width - self.width, 0, height - self.height)
 

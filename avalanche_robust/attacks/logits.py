@@ -1,14 +1,13 @@
 """Read logits and gradients for a measurement, refusing those that would pass for robustness."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from avalanche_robust.attacks.modes import eval_mode
-from avalanche_robust.attacks.threat import Classifier, exact
+from avalanche_robust.attacks.threat import Classifier
+from avalanche_robust.checks.faults import Unfit
+from avalanche_robust.checks.gradients import NO_GRADIENT
 
 NAN_LOGITS = (
     "The model returned NaN or +inf logits, so it makes no prediction to measure. "
@@ -18,17 +17,6 @@ NAN_GRADIENT = (
     "The model's input gradient is NaN or infinite, which would stop the attack and pass for "
     "robustness. Look for sqrt, log or a division at 0, also in the unused side of torch.where."
 )
-NO_GRADIENT = (
-    "The model's output has no gradient with respect to its input, so it cannot be attacked. "
-    "Remove torch.no_grad() or detach() from its forward pass (Avalanche's NCMClassifier has one)."
-)
-
-
-@contextmanager
-def measuring(model: Classifier) -> Iterator[None]:
-    """Eval mode, with gradients off but available, even inside `torch.inference_mode`."""
-    with torch.inference_mode(False), torch.no_grad(), eval_mode(model), eval_mode(exact(model)):
-        yield
 
 
 def check_count(name: str, value: int) -> None:
@@ -36,22 +24,13 @@ def check_count(name: str, value: int) -> None:
         raise ValueError(f"{name} is {value!r}; it must be a whole number of 1 or more.")
 
 
-def class_labels(x: Tensor, y: Tensor) -> Tensor:
-    """One class index for each row of `x`; a soft label stands for its likeliest class."""
-    if y.ndim not in (1, 2) or len(y) != len(x) or y.shape[1:] == (1,):
-        raise ValueError(
-            f"Labels have shape {tuple(y.shape)}, but there are {len(x)} inputs. "
-            f"Pass class indices of shape ({len(x)},)."
-        )
-    return (y.argmax(1) if y.ndim == 2 else y).to(x.device, torch.long, copy=True)
+def margins(logits: Tensor, y: Tensor) -> Tensor:
+    """How far each wrong class lies above the label; -inf for the label itself."""
+    label = y[:, None]
+    return (logits - logits.gather(1, label)).scatter_(1, label, -torch.inf)
 
 
 def check_logits(logits: Tensor) -> Tensor:
-    if logits.ndim != 2:
-        raise ValueError(
-            f"The model returned shape {tuple(logits.shape)}, but an attack needs one row of "
-            "logits for each input, with a column for each class."
-        )
     if not logits.max() < torch.inf:  # -inf is allowed: it masks a class
         raise FloatingPointError(NAN_LOGITS)
     return logits
@@ -63,7 +42,7 @@ def input_gradient(output: Tensor, x: Tensor, weights: Tensor) -> Tensor:
         (gradient,) = torch.autograd.grad(output, x, weights, allow_unused=True)
         if gradient is not None:
             return gradient
-    raise RuntimeError(NO_GRADIENT)
+    raise Unfit(NO_GRADIENT)
 
 
 def padded(rows: Tensor, batch_size: int) -> Tensor:

@@ -7,19 +7,21 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from avalanche_robust.attacks.autoattack import AutoAttack
+from avalanche_robust.attacks.blackbox import random_search
+from avalanche_robust.attacks.examined import attacking, likeliest
 from avalanche_robust.attacks.logits import (
     NAN_GRADIENT,
     NAN_LOGITS,
     check_count,
-    class_labels,
     first_twins,
     input_gradient,
-    measuring,
+    margins,
     padded,
     predict,
 )
-from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels, exact
+from avalanche_robust.attacks.norms import NORMS, Ball, NormOrName
+from avalanche_robust.attacks.threat import Classifier, exact
+from avalanche_robust.checks.faults import Unfit
 
 
 class _Round(NamedTuple):
@@ -40,6 +42,10 @@ _ROUNDS = (
     _Round(targets=2, steps=20, closed=0.97, start="best", first_step=0.5, exact=True),
 )
 
+SPOT_CHECKED_ROWS, SPOT_CHECK_ROUNDS, CONFIRMING_ROWS = 12, 20, 32
+SUSPICIOUS_GAIN = 0.02  # of the clean margin, on average
+MISLEADING_SHARE, FEWEST_BROKEN = 1 / 8, 3
+
 
 @dataclass(frozen=True)
 class MarginAttack:
@@ -50,16 +56,19 @@ class MarginAttack:
     Only the direction of a gradient and ratios of margins are used, so logit scale is irrelevant.
 
     Pass many samples at once: a broken one is dropped as soon as `exact(model)` confirms it, and
-    batches of `batch_size` are refilled with survivors. A survivor that met a zero gradient gets
-    AutoAttack's gradient-free Square search. Random starts come from the global generator.
+    batches of `batch_size` are refilled with survivors. Random starts come from the global
+    generator.
+
+    A few survivors get a short search without gradients. If that gains on them, or a gradient was
+    zero, AutoAttack's Square search takes over.
 
     Raises:
         FloatingPointError: if a logit or a gradient is NaN.
-        RuntimeError: if the model's output has no gradient.
+        Unfit: if the model is random, or its gradient is missing, false or misleading.
     """
 
     eps: float = 8 / 255
-    norm: Norm = "linf"
+    norm: NormOrName = "linf"
     targets: int = 9
     batch_size: int = 128
 
@@ -71,9 +80,8 @@ class MarginAttack:
         check_count("batch_size", self.batch_size)
 
     def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
-        check_pixels(x)
-        with measuring(model):
-            x, y = x.detach().clone(), class_labels(x, y)
+        with attacking(model, x, y) as (model, x, y):
+            y = likeliest(y)
             if len(x) == 0 or self.eps == 0:
                 return x
             logits = predict(exact(model), x, self.batch_size)
@@ -86,18 +94,22 @@ class MarginAttack:
         search = _Search(model, x, y, logits, Ball(self.eps, self.norm), self.batch_size)
         for plan in (_Round(self.targets, steps=1), *_ROUNDS):
             search.play(plan)
-        stuck = search.unbroken & search.met_zero_gradient
-        if stuck.any():
-            seed = int(torch.randint(2**31, ()))
-            square = AutoAttack(self.eps, self.norm, seed, self.batch_size).square
-            search.x_adv[stuck] = square(model, x[stuck], y[stuck])
+        doubted = search.unbroken & search.met_zero_gradient
+        others = (search.unbroken & ~doubted).nonzero()[:, 0]
+        others = others[torch.randperm(len(others), device=others.device)]
+        if len(others) and (model.reading.rough or search.is_outdone(others)):  # type: ignore[attr-defined]
+            sample, rest = others[:CONFIRMING_ROWS], others[CONFIRMING_ROWS:]
+            broken = search.square(sample)
+            if broken >= max(FEWEST_BROKEN, MISLEADING_SHARE * len(sample)):
+                raise Unfit(
+                    f"The model's gradient misleads: a search without it broke {broken} of "
+                    f"{len(sample)} samples that had survived MarginAttack, so any figure would "
+                    "overstate its robustness. Look for top-k, sorting or other jumps. "
+                    "AutoAttack() includes that search; the true figure needs a tailored attack."
+                )
+            doubted[rest] = broken > 0
+        search.square(doubted.nonzero()[:, 0])
         return search.x_adv
-
-
-def _margins(logits: Tensor, y: Tensor) -> Tensor:
-    """How far each wrong class lies above the label; -inf for the label itself."""
-    label = y[:, None]
-    return (logits - logits.gather(1, label)).scatter_(1, label, -torch.inf)
 
 
 class _Search:
@@ -107,7 +119,7 @@ class _Search:
         self, model: Classifier, x: Tensor, y: Tensor, logits: Tensor, ball: Ball, batch_size: int
     ) -> None:
         self.model, self.x, self.y, self.ball, self.batch_size = model, x, y, ball, batch_size
-        self.clean = _margins(logits, y)
+        self.clean = margins(logits, y)
         self.reached = self.clean.clone()  # the highest margin seen, for each sample and class
         self.x_adv = x.clone()
         self.x_adv_margin = self.clean.amax(1)
@@ -122,7 +134,7 @@ class _Search:
         if exact(self.model) is self.model:
             return 0.0
         rows = slice(self.batch_size)
-        rough = _margins(predict(self.model, self.x[rows], self.batch_size), self.y[rows])
+        rough = margins(predict(self.model, self.x[rows], self.batch_size), self.y[rows])
         error = rough.amax(1) - self.x_adv_margin[rows]
         return error.nan_to_num(nan=0.0).abs().max().item()
 
@@ -151,7 +163,7 @@ class _Search:
         best, best_margin, reached = self.x_adv[rows], self.x_adv_margin[rows], self.reached[rows]
         project = self.ball.projection(x)
         if plan.start == "random":
-            point = project(x + self.ball.random_offset(x))
+            point = self.ball.random_point(x)
         else:
             point = (best if plan.start == "best" else x).clone()
         weights = torch.zeros_like(reached).scatter_(1, target[:, None], 1)
@@ -162,9 +174,9 @@ class _Search:
             with torch.set_grad_enabled(step < plan.steps):
                 leaf = point.detach().requires_grad_()
                 logits = model(leaf)
-            margins = _margins(logits.to(reached.dtype), y)
-            reached = reached.maximum(margins)
-            margin = margins.amax(1)
+            gaps = margins(logits.to(reached.dtype), y)
+            reached = reached.maximum(gaps)
+            margin = gaps.amax(1)
             better = (margin > best_margin).view(-1, *[1] * (x.ndim - 1))
             best, best_margin = point.where(better, best), margin.maximum(best_margin)
             if step < plan.steps:
@@ -172,7 +184,7 @@ class _Search:
                 slopes.append(gradient.abs().amax(tuple(range(1, x.ndim))))
                 decay = (1 + math.cos(math.pi * step / plan.steps)) / 2
                 size = plan.first_step * self.ball.eps * decay
-                point = project(point.add(self.ball.steepest_ascent(gradient), alpha=size))
+                point = project(point.add(self.ball.norm.steepest_ascent(gradient), alpha=size))
 
         # Checked once, after the loop, so that a GPU need not wait for the host in each step.
         slope = torch.stack(slopes)
@@ -185,9 +197,33 @@ class _Search:
         self.reached[batch] = reached[real]
         self.met_zero_gradient[batch] |= (slope == 0).any(0)[real]
 
+    def is_outdone(self, survivors: Tensor) -> bool:
+        """Whether random changes to the best points found still raise their margins."""
+        rows = survivors[:SPOT_CHECKED_ROWS]
+        samples = self.x[rows], self.y[rows], self.x_adv[rows]
+        gain = random_search(self.model, *samples, self.ball, SPOT_CHECK_ROUNDS, self.batch_size)
+        shares = (gain - self.noise).clamp(min=0) / -self.clean[rows].amax(1)
+        return bool(shares.nan_to_num(0).clamp(max=1).mean() > SUSPICIOUS_GAIN)
+
+    def square(self, rows: Tensor) -> int:
+        """Hand these rows to the Square search, and count those that it breaks."""
+        if len(rows) == 0:
+            return 0
+        if self.ball.norm not in NORMS.values():
+            raise Unfit(
+                "The model's gradient vanishes or misleads, and the search that needs none knows "
+                f"only 'linf' and 'l2', not {self.ball.norm!r}."
+            )
+        from avalanche_robust.attacks.autoattack import AutoAttack  # slow to import, rarely needed
+
+        attack = AutoAttack(self.ball.eps, self.ball.norm, int(torch.randint(2**31, ())))
+        self.x_adv[rows] = attack.square(self.model, self.x[rows], self.y[rows])
+        logits = predict(exact(self.model), self.x_adv[rows], self.batch_size)
+        return int((logits.argmax(1) != self.y[rows]).sum())
+
     def _judge(self, suspects: Tensor) -> None:
         """Let the user's own model say which of these samples are broken."""
         if suspects.any():
             logits = predict(exact(self.model), self.x_adv[suspects], self.batch_size)
             self.unbroken[suspects] = logits.argmax(1) == self.y[suspects]
-            self.x_adv_margin[suspects] = _margins(logits, self.y[suspects]).amax(1)
+            self.x_adv_margin[suspects] = margins(logits, self.y[suspects]).amax(1)

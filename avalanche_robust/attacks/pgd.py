@@ -6,8 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from avalanche_robust.attacks.modes import eval_mode
-from avalanche_robust.attacks.threat import Ball, Classifier, Norm, check_pixels
+from avalanche_robust.attacks.examined import attacking
+from avalanche_robust.attacks.logits import input_gradient
+from avalanche_robust.attacks.norms import Ball, NormOrName
+from avalanche_robust.attacks.threat import Classifier
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class PGD:
     eps: float = 8 / 255
     steps: int = 7
     step_size: float | None = None
-    norm: Norm = "linf"
+    norm: NormOrName = "linf"
     random_start: bool = True
     name: ClassVar[str] = "PGD"
 
@@ -43,9 +45,8 @@ class PGD:
         return self.step_size or self.eps * max(1.75 / self.steps, 0.25)
 
     def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
-        check_pixels(x)
-        with eval_mode(model), torch.inference_mode(False):
-            x_adv = self.search(model, x.detach().clone(), y.clone())
+        with attacking(model, x, y, in_a_loop=True) as (model, x, y):
+            x_adv = self.search(model, x, y) if len(x) else x
         if x_adv.isnan().any():
             raise FloatingPointError(
                 "The model's gradient with respect to its input is NaN, so PGD has nothing to "
@@ -57,10 +58,10 @@ class PGD:
         """The attack without its checks, which would make a GPU wait. NaN marks a NaN gradient."""
         ball = Ball(self.eps, self.norm)
         project = ball.projection(x)
-        x_adv = project(x + ball.random_offset(x)) if self.random_start else x.clone()
+        x_adv = ball.random_point(x) if self.random_start else x.clone()
         for _ in range(self.steps):
             gradient = cross_entropy_gradient(model, x_adv, y)
-            project(x_adv.add_(ball.steepest_ascent(gradient), alpha=self.stride))
+            project(x_adv.add_(ball.norm.steepest_ascent(gradient), alpha=self.stride))
         return x_adv.add_(gradient, alpha=0)
 
 
@@ -69,11 +70,6 @@ def cross_entropy_gradient(model: Classifier, x: Tensor, y: Tensor) -> Tensor:
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         logits = model(x)
-    if not logits.requires_grad:
-        raise ValueError(
-            "The model's output has no gradient, so it cannot be attacked. "
-            "Remove torch.no_grad() and detach() from its forward pass."
-        )
     # Written out, the slope needs no loss node and stays finite on logits masked with -inf.
     probabilities = logits.detach().softmax(dim=1)
     if y.ndim == 1:
@@ -81,4 +77,4 @@ def cross_entropy_gradient(model: Classifier, x: Tensor, y: Tensor) -> Tensor:
         slope = probabilities.scatter_add_(1, labels, probabilities.new_full(labels.shape, -1))
     else:
         slope = probabilities * y.sum(dim=1, keepdim=True) - y
-    return torch.autograd.grad(logits, x, slope)[0]
+    return input_gradient(logits, x, slope)

@@ -1,15 +1,14 @@
-"""What every attack shares: its signature, and the set of inputs that it may reach."""
+"""What every attack shares: its signature, and the checks on what goes in and comes out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from avalanche_robust.attacks.norms import Ball
+
 Classifier = Callable[[Tensor], Tensor]
 Attack = Callable[[Classifier, Tensor, Tensor], Tensor]
-Norm = Literal["linf", "l2"]
 
 ROUNDING = 1e-4  # undoing a normalisation moves a pixel by far less
 
@@ -53,8 +52,24 @@ def check_pixels(x: Tensor) -> None:
         )
 
 
-def check_result(x_adv: Tensor, x: Tensor) -> Tensor:
-    """What an attack from outside this package returned, if that is a batch of pixels like `x`."""
+def declared_ball(attack: Attack) -> Ball | None:
+    """The threat that an attack names in its `eps` and `norm` attributes, if it names both."""
+    eps, norm = getattr(attack, "eps", None), getattr(attack, "norm", None)
+    try:
+        return Ball(eps, norm.lower() if isinstance(norm, str) else norm)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return None
+
+
+def is_tailored(attack: Attack) -> bool:
+    """Whether an attack says that it is made for its model's randomness or false gradient."""
+    return bool(getattr(attack, "tailored", False))
+
+
+def checked_result(attack: Attack, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+    """What any attack returns for a copy of `x`, if that is pixels within the attack's own eps."""
+    with torch.enable_grad():
+        x_adv = attack(model, x.clone(), y)
     if not isinstance(x_adv, Tensor) or x_adv.shape != x.shape:
         raise TypeError(f"An attack must return a tensor of its input's shape, {tuple(x.shape)}.")
     low, high = (bound.item() for bound in torch.aminmax(x_adv.detach()))
@@ -63,56 +78,12 @@ def check_result(x_adv: Tensor, x: Tensor) -> Tensor:
             f"The attack returned values in [{low:.2f}, {high:.2f}]. It is handed pixels in "
             "[0, 1] and must return pixels: end it with clamp(0, 1)."
         )
-    return x_adv.detach()
-
-
-def lengths(x: Tensor) -> Tensor:
-    """Each row's L2 norm, shaped to broadcast against `x`."""
-    return torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)), keepdim=True)
-
-
-@dataclass(frozen=True)
-class Ball:
-    """The inputs within `eps` of a clean one that are still pixels."""
-
-    eps: float
-    norm: Norm = "linf"
-
-    def __post_init__(self) -> None:
-        if self.norm not in ("linf", "l2"):
-            raise ValueError(f"norm is {self.norm!r}; it must be 'linf' or 'l2'.")
-        if not 0 <= self.eps < float("inf"):
-            raise ValueError(f"eps is {self.eps}; it must be a finite distance of 0 or more.")
-        if self.norm == "linf" and self.eps >= 1:
+    x_adv = x_adv.detach()
+    if ball := declared_ball(attack):
+        excess = (ball.projection(x)(x_adv.clone()) - x_adv).abs().max().item()
+        if excess > ROUNDING:
             raise ValueError(
-                f"eps is {self.eps:g}, but pixels lie in [0, 1], so that would reach every image. "
-                f"For {self.eps:g} grey levels, pass eps={self.eps:g}/255."
+                f"{attack_name(attack)} says that its eps is {ball.eps:g} in {ball.norm}, but it "
+                f"moved a pixel {excess:.3g} beyond that. Project its result, or mend its eps."
             )
-
-    def random_offset(self, x: Tensor) -> Tensor:
-        if self.norm == "linf":
-            return torch.empty_like(x).uniform_(-self.eps, self.eps)
-        direction = self.steepest_ascent(torch.randn_like(x))
-        return direction * torch.rand_like(lengths(x)) * self.eps
-
-    def steepest_ascent(self, gradient: Tensor) -> Tensor:
-        """The step of unit length that follows `gradient` furthest."""
-        if self.norm == "linf":
-            return gradient.sign()
-        # A confident model's gradient underflows when squared, so bring it to scale first.
-        peak = gradient.abs().amax(dim=tuple(range(1, gradient.ndim)), keepdim=True)
-        scaled = gradient / peak.clamp_min(torch.finfo(gradient.dtype).tiny)
-        return scaled / lengths(scaled).clamp_min(1e-12)
-
-    def projection(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function that moves its argument, in place, into the ball around `x`."""
-        if self.norm == "linf":
-            low, high = (x - self.eps).clamp_(0, 1), (x + self.eps).clamp_(0, 1)
-            return lambda point: point.clamp_(low, high)
-
-        def project(point: Tensor) -> Tensor:
-            offset = point.sub_(x)
-            shrink = (self.eps / lengths(offset).clamp_min(1e-12)).clamp_(max=1)
-            return offset.mul_(shrink).add_(x).clamp_(0, 1)
-
-        return project
+    return x_adv

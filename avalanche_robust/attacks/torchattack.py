@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_robust.attacks.modes import eval_mode
-from avalanche_robust.attacks.threat import Ball, Classifier, check_pixels
+from avalanche_robust.attacks.examined import attacking, likeliest
+from avalanche_robust.attacks.norms import Ball
+from avalanche_robust.attacks.threat import Classifier
 
 # These hand their labels to cross-entropy and nothing else, so class weights work unchanged.
 TAKE_SOFT_LABELS = frozenset(
     {"BIM", "DIFGSM", "EOTPGD", "FFGSM", "FGSM", "MIFGSM", "NIFGSM", "PGD", "PGDL2", "RFGSM"}
 )
+# These need no gradient, or average it over a model's randomness.
+TAILORED = frozenset({"EOTPGD", "OnePixel", "Pixle", "SPSA", "Square"})
 
 
 class TorchAttack:
@@ -41,12 +44,16 @@ class TorchAttack:
         self.name = f"Torch{attack_class.__name__}"
 
     def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
-        check_pixels(x)
-        if y.ndim == 2 and self.attack_class.__name__ not in TAKE_SOFT_LABELS:
-            y = y.argmax(dim=1)
-        with eval_mode(model), torch.inference_mode(False), torch.enable_grad():
-            attack = self.attack_class(_Opaque(model, x.device), **self.options)
-            return attack(x.detach().contiguous().clone(), y.clone()).detach()
+        with attacking(model, x, y, in_a_loop=True, tailored=self.tailored) as (model, x, y):
+            if self.attack_class.__name__ not in TAKE_SOFT_LABELS:
+                y = likeliest(y)
+            with torch.enable_grad():
+                attack = self.attack_class(_Opaque(model, x.device), **self.options)
+                return attack(x.contiguous(), y).detach()
+
+    @property
+    def tailored(self) -> bool:
+        return self.attack_class.__name__ in TAILORED
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TorchAttack) and vars(self) == vars(other)

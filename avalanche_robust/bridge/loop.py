@@ -1,252 +1,260 @@
-"""Taking part in a strategy's training steps, whatever the order of its plugins.
+"""Driving `training_step` from a strategy's own loop, whatever the order of its plugins.
 
-For one epoch, the strategy's own step methods are wrapped. The batch is thus attacked after all
+For one epoch, the strategy's step methods are wrapped. The batch is thus attacked after all
 plugins have shaped it, and our losses join after all plugins have added or scaled theirs.
 """
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from avalanche_robust.bridge.adapters import hidden_batches
+from avalanche_robust.bridge.attacker import Attacker
+from avalanche_robust.bridge.batches import Layout, editable
 from avalanche_robust.bridge.clean_rows import CleanRowAlarm
-from avalanche_robust.bridge.features import HeadInputs
+from avalanche_robust.bridge.features import FeatureLayer, scored
+from avalanche_robust.bridge.forward import JointForward, unattacked_rows
 from avalanche_robust.bridge.overrides import wrap
-from avalanche_robust.bridge.scorer import Scorer
+from avalanche_robust.bridge.scorer import has_many_heads
 from avalanche_robust.bridge.traits import any_trait, traits_of
-from avalanche_robust.fast.frozen import Shortcuts
-from avalanche_robust.fast.twin import uncompiled
+from avalanche_robust.checks.modes import buffers_kept, random_state_kept
 from avalanche_robust.method.rows import Rows
+from avalanche_robust.method.step import Group, Step, Turn, training_step
 
-
-class Steps(Protocol):
-    """The other side: what happens to rows and logits, with no word of Avalanche."""
-
-    scorer: Scorer
-
-    @property
-    def shortcuts(self) -> Shortcuts: ...
-
-    @property
-    def needs_logits(self) -> bool: ...
-
-    @property
-    def needs_features(self) -> bool: ...
-
-    def begin(self, clean: Rows) -> Rows:
-        """The rows to run the model on: the strategy's own, then any further ones."""
-
-    def attack_hidden(self, clean: Rows) -> Tensor: ...
-
-    def receive(self, logits: Tensor, features: Tensor | None) -> Tensor | None:
-        """Take those rows' logits. Returns offsets for the strategy's criterion, if any."""
-
-    def loss(self) -> Tensor | None: ...
-
-    def watch(self, loss: Tensor) -> None: ...
-
-    def end(self, model: nn.Module) -> None: ...
+# Each is a method of the strategy, and one of `TrainingLoop` that gets the strategy's to call.
+WRAPPED = (
+    "_before_forward",
+    "forward",
+    "_after_forward",
+    "_before_backward",
+    "_after_backward",
+    "_inner_updates",
+    "_after_training_iteration",
+)
+Method = Callable[..., Any]
 
 
 class TrainingLoop:
-    def __init__(self, strategy: Any, steps: Steps) -> None:
-        self.strategy = strategy
-        self.steps = steps
-        self.scorer = steps.scorer
-        scripted = isinstance(strategy.model, torch.jit.ScriptModule)  # these take no hooks
-        exempt = scripted or any_trait(strategy, "trains_on_clean_rows")
-        self._alarm = CleanRowAlarm(strategy, enabled=not exempt)
-        self._has_attacked = False
-        self._clean_x: Tensor | None = None
-        self._handed_x = torch.empty(0)
-        self._unscored: Rows | None = None
-        self._offsets: Tensor | None = None
+    layout: Layout
+    step: Step
+
+    def __init__(self, strategy: Any, attacker: Attacker, parts: list[Any]) -> None:
+        self.strategy, self.attacker, self.parts = strategy, attacker, parts
+        self._alarm = CleanRowAlarm(strategy)
+        self._joint: JointForward | None = None
+        self._turns: Any = None
+        self._turn: Turn | None = None
+        self._replayed: list[Group] = []
+        self._trial: Step | None = None
+        self._clean_x = self._handed_x = torch.empty(0)
+        self._raw_output: Any = None
 
     @contextmanager
     def intercepted(self) -> Iterator[None]:
         strategy = self.strategy
-        wrappers: dict[str, Callable[..., Any]] = {
-            "_before_forward": self._attack_after,
-            "forward": self._joint_forward,
-            "criterion": self._offset_criterion,
-            "_before_backward": self._add_loss_after,
-            "_after_backward": self._leave_backward,
-            "_inner_updates": self._meta_step,
-            "_after_training_iteration": self._end_step,
-        }
         with ExitStack() as stack:
-            for name, wrapper in wrappers.items():
-                if hasattr(strategy, name):
-                    stack.enter_context(wrap(strategy, name, wrapper))
+            for name in filter(lambda name: hasattr(strategy, name), WRAPPED):
+                stack.enter_context(wrap(strategy, name, getattr(self, name)))
             for owner, traits in traits_of(strategy):
                 for path in traits.hidden_batches:
                     stack.enter_context(hidden_batches(owner, path, self))
                 if traits.adapter:
                     stack.enter_context(traits.adapter(owner, self))
-            self._alarm.arm()
-            stack.callback(self._alarm.disarm)
+            stack.enter_context(self._alarm.armed())
+            stack.callback(
+                lambda: self._turns and self._turns.close()
+            )  # lets around_update undo its work
             yield
-        if not (self._has_attacked or strategy._stop_training or _is_empty(strategy.dataloader)):
-            raise unattacked(strategy, "_before_forward")
+        is_empty = isinstance(strategy.dataloader, Sized) and len(strategy.dataloader) == 0
+        if hasattr(self, "step"):
+            self.attacker.watchdog.check()
+        elif not (strategy._stop_training or is_empty):
+            raise never_called(strategy, "_before_forward")
 
     def attacked(self, batch: Any) -> Any:
         """A batch from outside `mbatch`, with its inputs made adversarial."""
-        if len(batch[0]) == 0:
-            return batch
-        with self._alarm.muted():
-            return [self._inputs(self.steps.attack_hidden(self._rows(batch))), *batch[1:]]
+        with self._alarm.armed(False):
+            self._open()
+            layout = self.layout if isinstance(batch, Mapping) else replace(self.layout, x=0, y=1)
+            if len(batch[layout.x]) == 0:
+                return batch
+            clean = Group(self.attacker.pixels(layout.rows(batch, self.strategy.device)))
+            rows = replace(clean.rows, x=self.attacker.attacked(clean.rows))
+            if self.parts:
+                clean.logits = self.attacker.logits(rows)
+                self._replayed.append(clean)
+        batch = editable(batch)
+        batch[layout.x] = self._inputs(rows)
+        return batch
 
     @contextmanager
     def clean_batch(self) -> Iterator[None]:
-        batch = self.strategy.mbatch
-        adversarial, batch[0] = batch[0], self._clean_x
+        batch, key = self.strategy.mbatch, self.layout.x
+        adversarial, batch[key] = batch[key], self._clean_x
         try:
             yield
         finally:
-            batch[0] = adversarial
+            batch[key] = adversarial
 
-    def _attack_after(self, before_forward: Callable[..., None], **options: Any) -> None:
-        before_forward(**options)
-        self._attack_minibatch()
+    def _before_forward(self, callbacks: Method, **options: Any) -> None:
+        self._finish()
+        callbacks(**options)
+        self._begin()
 
-    def _attack_minibatch(self) -> None:
-        batch = self.strategy.mbatch = list(self.strategy.mbatch)
-        self._clean_x, self._offsets, self._has_attacked = batch[0], None, True
-        with self._alarm.muted():
-            self._unscored = self.steps.begin(self._rows(batch))
-        batch[0] = self._handed_x = self._inputs(self._unscored.x[: len(batch[0])])
-
-    def _joint_forward(self, forward: Callable[[], Tensor]) -> Tensor:
-        """Run the further rows with the strategy's own, so that they share BatchNorm's batch."""
-        rows, strategy = self._unscored, self.strategy
-        if rows is None or not strategy.is_training:
-            return forward()
-        self._unscored = None
-        batch = strategy.mbatch
-        if not _same_values(batch[0], self._handed_x):
-            raise _unattacked_rows(strategy, "changes its batch after _before_forward")
-        own, further = len(batch[0]), rows[len(batch[0]) :]
-        x = torch.cat([batch[0], self.scorer.scale(further.x)]) if len(further) else batch[0]
-        rest = [torch.cat([f, f[:1].expand(len(further), *f.shape[1:])]) for f in batch[1:]]
-        if self.scorer.is_multi_head:
-            rest[-1] = rows.heads
-
-        def run(x: Tensor) -> Tensor:
-            strategy.mbatch = [x, *rest]
-            try:
-                return forward()
-            finally:
-                strategy.mbatch = batch
-
-        model = uncompiled(strategy.model)
-        kept_before = dict(vars(model))
-        with self._alarm.muted(), self._head_inputs() as taken:
-            output = self.steps.shortcuts.run(run, self.steps.shortcuts.arrange(x))
-        if len(output) != len(x):
-            raise _unattacked_rows(strategy, "adds rows in its forward")
-        # Strategies read activations that the model keeps, such as `features`.
-        for name, value in vars(model).items():
-            is_fresh = isinstance(value, Tensor) and value is not kept_before.get(name)
-            if is_fresh and value.shape[:1] == x.shape[:1] and value.is_floating_point():
-                vars(model)[name] = value[:own].to(output.dtype)
-        self._offsets = self.steps.receive(self.scorer.head(output), taken.features(len(x)))
-        return output[:own]
-
-    def _offset_criterion(self, criterion: Callable[..., Tensor], **options: Any) -> Tensor:
+    def forward(self, forward: Method) -> Any:
         strategy = self.strategy
-        if self._offsets is None or not strategy.is_training:
-            return criterion(**options)
-        raw, strategy.mb_output = strategy.mb_output, strategy.mb_output + self._offsets
-        try:
-            return criterion(**options)
-        finally:
-            strategy.mb_output = raw
+        step = self._trial or (self.step if self._turn is Turn.FORWARD else None)
+        if step is None or self._joint is None or not strategy.is_training:
+            return forward()
+        if not (strategy.mb_x is self._handed_x or torch.equal(strategy.mb_x, self._handed_x)):
+            raise unattacked_rows(strategy, "changes its batch after _before_forward")
+        with self._alarm.armed(False):
+            output = self._joint(forward, step)
+        if step is self.step:
+            self._run_until(Turn.CRITERION)
+        return output
 
-    def _add_loss_after(self, before_backward: Callable[..., None], **options: Any) -> None:
-        before_backward(**options)
-        if (loss := self._our_loss()) is not None:
-            self.strategy.loss = self.strategy.loss + loss
-        self.steps.watch(self.strategy.loss)
+    def _after_forward(self, callbacks: Method, **options: Any) -> None:
+        callbacks(**options)
+        if self._turn is Turn.CRITERION and self.step.offsets is not None:
+            self._raw_output = self.strategy.mb_output
+            self.strategy.mb_output = self._shifted(self._raw_output, self.step.offsets)
+
+    def _before_backward(self, callbacks: Method, **options: Any) -> None:
+        strategy, raw, self._raw_output = self.strategy, self._raw_output, None
+        strategy.mb_output = strategy.mb_output if raw is None else raw
+        callbacks(**options)
+        if (terms := self._terms(was_shifted=raw is not None)) is not None:
+            strategy.loss = strategy.loss + terms
+        self.attacker.watchdog.see_loss(strategy.loss)
         self._alarm.in_backward = True
 
-    def _leave_backward(self, after_backward: Callable[..., None], **options: Any) -> None:
+    def _after_backward(self, callbacks: Method, **options: Any) -> None:
         self._alarm.in_backward = False
-        after_backward(**options)
+        if self._turn is Turn.BACKWARD:
+            self._run_until(Turn.UPDATE)
+        callbacks(**options)
 
-    def _meta_step(self, inner_updates: Callable[..., None], **options: Any) -> None:
+    def _inner_updates(self, inner_updates: Method, **options: Any) -> None:
         """Meta-learners have no one loss to add to, so ours is one more inner update."""
-        self._attack_minibatch()
+        self._begin()
         self._alarm.in_backward = True
         inner_updates(**options)
         self._alarm.in_backward = False
         # A teacher that knows none of the rows' heads gives a constant 0.
-        if (loss := self._our_loss()) is not None and loss.requires_grad:
+        if (terms := self._terms(was_shifted=False)) is not None and terms.requires_grad:
             self.strategy.optimizer.zero_grad()
-            loss.backward()
+            terms.backward()
             self.strategy.optimizer.step()
+        self._run_until(Turn.UPDATE)
 
-    def _our_loss(self) -> Tensor | None:
-        rows, self._unscored = self._unscored, None
-        if rows is not None and self.steps.needs_logits:  # the strategy went round forward()
-            with self._alarm.muted(), self._head_inputs() as taken:
-                logits = self.scorer.gather(rows.heads, lambda score, i: score(rows.x[i]))
-            self.steps.receive(logits, taken.features(len(rows)))
-        return self.steps.loss()
+    def _after_training_iteration(self, callbacks: Method, **options: Any) -> None:
+        if self._turn is None:
+            raise never_called(self.strategy, "_before_forward")
+        self.attacker.watchdog.see_loss(self.strategy.loss)
+        self._finish()
+        callbacks(**options)
+        self._alarm.next_step()
 
-    def _head_inputs(self) -> HeadInputs:
-        return HeadInputs(self.strategy.model, self.scorer.is_multi_head, self.steps.needs_features)
+    def _open(self) -> JointForward:
+        if self._joint is None:
+            strategy, attacker = self.strategy, self.attacker
+            self.layout = Layout.of(strategy, has_many_heads(strategy.model))
+            inputs = self.layout.rows(strategy.mbatch, strategy.device)
+            attacker.open(strategy, self.layout, inputs, any(p.needs_features for p in self.parts))
+            self._alarm.watch(attacker.scorer, attacker.examination.entrances)
+            self._joint = JointForward(strategy, attacker, self.layout)
+        return self._joint
 
-    def _end_step(self, after_iteration: Callable[..., None], **options: Any) -> None:
-        strategy = self.strategy
-        if self._clean_x is None:
-            raise unattacked(strategy, "_before_forward")
-        self.steps.watch(strategy.loss)
-        self.steps.end(strategy.model)
+    def _begin(self) -> None:
+        strategy, attacker = self.strategy, self.attacker
+        with self._alarm.armed(False):
+            self._open()
+            batch = strategy.mbatch = editable(strategy.mbatch)
+            clean = Group(attacker.pixels(self.layout.rows(batch, strategy.device)))
+        self.step = Step(strategy, self.parts, attacker, self._own_loss, clean, self._replayed)
+        self._turns = training_step(self.step)
+        self._run_until(Turn.BATCH)
+        self._clean_x = batch[self.layout.x]
+        batch[self.layout.x] = self._handed_x = self._inputs(self.step.groups[0].rows)
+        self._run_until(Turn.FORWARD)
+
+    def _terms(self, was_shifted: bool) -> Tensor | None:
+        if self._turn is None or self._turn >= Turn.BACKWARD:
+            return None
+        if self._turn is Turn.FORWARD and self.parts:  # the strategy went round forward()
+            with self._alarm.armed(False):
+                layer = self.attacker.examination.features or FeatureLayer()
+                logits, features = scored(self.attacker.scorer, layer, self.step.rows)
+            self.step.score(logits=logits, features=features)
+        self._run_until(Turn.BACKWARD)
+        if self.step.offsets is not None and (
+            not was_shifted or any_trait(self.strategy, "needs_raw_logits")
+        ):
+            raise ValueError(
+                f"The loss of {type(self.strategy).__name__} cannot take offsets on its logits, "
+                "such as the class balance's. Pass balance=False, or leave that part out."
+            )
+        if self.step.terms is not None and self.step.terms.numel() != 1:
+            raise ValueError("A part's loss() must return one number; end it with mean().")
+        return self.step.terms
+
+    def _finish(self) -> None:
+        if self._turn is None:
+            return
+        if self._turn < Turn.BACKWARD and self.parts:
+            raise never_called(self.strategy, "_before_backward")
+        self._run_until(None)
         # A plugin that fills its buffer now must not store adversarial images.
-        strategy.mbatch[0], self._clean_x = self._clean_x, None
-        self._alarm.disarm()  # a plugin may save the model now, and a hook cannot be pickled
-        after_iteration(**options)
-        self._alarm.arm()
+        self.strategy.mbatch[self.layout.x], self._replayed = self._clean_x, []
+        self._alarm.in_backward = False
 
-    def _rows(self, batch: Any) -> Rows:
-        x, y, tasks = (field.to(self.strategy.device) for field in (batch[0], batch[1], batch[-1]))
-        if y.ndim != 1:
-            raise ValueError(f"Labels have shape {tuple(y.shape)}; attacks need one class a row.")
+    def _run_until(self, turn: Turn | None) -> None:
+        """Let the step run to this turn of the strategy's, or to its end."""
+        with self._alarm.armed(False):
+            while turn is None or self._turn is None or self._turn < turn:
+                if (reached := next(self._turns, None)) is None:
+                    self._turn = None
+                    return
+                self._turn = reached
 
-        def one_per_row(values: Tensor) -> Tensor:
-            # SCR has two views for each label; AR1 appends the labels of its latent replay.
-            return values.repeat(-(-len(x) // len(values)))[: len(x)].long()
+    def _own_loss(self, trial: Step) -> Tensor:
+        strategy, output = self.strategy, self.strategy.mb_output
+        with buffers_kept(strategy.model), random_state_kept(strategy.device):
+            try:
+                self._trial = trial
+                strategy.mb_output = strategy.forward()
+                if (offsets := trial.total_offsets()) is not None:
+                    strategy.mb_output = self._shifted(strategy.mb_output, offsets)
+                return strategy.criterion()
+            finally:
+                self._trial, strategy.mb_output = None, output
 
-        y = one_per_row(y)
-        heads = one_per_row(tasks) if self.scorer.is_multi_head else torch.zeros_like(y)
-        return Rows(self.scorer.scale.undo(x.detach()), y, heads)
+    def _shifted(self, output: Any, offsets: Tensor) -> Any:
+        reading = self.attacker.scorer.reading
+        is_plain = isinstance(output, Tensor) and not (reading.link or reading.binary)
+        if is_plain and output.ndim == 2:  # plugins may have changed it since
+            return output + offsets
+        return reading.written(output, (self._trial or self.step).groups[0].logits + offsets)
 
-    def _inputs(self, pixels: Tensor) -> Tensor:
-        x = self.scorer.scale(pixels).contiguous()
-        self._alarm.trust(x)
+    def _inputs(self, rows: Rows) -> Any:
+        x = self.attacker.scorer.scale(rows.x).contiguous()
+        x = x.clone() if self.attacker.scorer.reading.in_place else x
+        self._alarm.trust(x, rows)
         return x
 
 
-def unattacked(strategy: Any, callback: str) -> RuntimeError:
-    return RuntimeError(
-        f"{type(strategy).__name__} trained without calling self.{callback}(), so its batch was "
-        "not attacked. Call it where Avalanche's own templates do."
+def never_called(strategy: Any, callback: str) -> RuntimeError:
+    lost = (
+        "the parts' losses were left out"
+        if "backward" in callback
+        else "its batch was not attacked"
     )
-
-
-def _unattacked_rows(strategy: Any, how: str) -> RuntimeError:
     return RuntimeError(
-        f"{type(strategy).__name__} {how}, so it would train on rows that were not attacked. "
-        "Shape mbatch in _before_forward, or in a plugin's before_forward."
+        f"{type(strategy).__name__} trained without calling self.{callback}(), so {lost}. "
+        "Call it where Avalanche's own templates do."
     )
-
-
-def _same_values(x: Tensor, other: Tensor) -> bool:
-    return x is other or torch.equal(x, other)
-
-
-def _is_empty(loader: Any) -> bool:
-    return isinstance(loader, Sized) and len(loader) == 0

@@ -33,26 +33,27 @@ def wrap(owner: Any, path: str, wrapper: Callable[..., Any]) -> AbstractContextM
     return override(owner, path, lambda method: partial(wrapper, method))
 
 
-class NextEpoch:
-    """Runs a strategy's next epoch inside a context, which thus closes on any exception too."""
+class NextCall:
+    """Runs the next call of a strategy's method inside a context, which closes on any exception."""
 
-    def __init__(self, strategy: Any, context: Callable[[], AbstractContextManager]) -> None:
-        self.cancel(strategy)
-        self.strategy = strategy
-        self.context = context
-        self.replaced = vars(strategy).get("training_epoch")
-        strategy.training_epoch = self
+    def __init__(
+        self, strategy: Any, name: str, context: Callable[[], AbstractContextManager]
+    ) -> None:
+        self.cancel(strategy, name)
+        self.strategy, self.name, self.context = strategy, name, context
+        self.replaced = vars(strategy).get(name)
+        vars(strategy)[name] = self
 
     def __call__(self, **options: Any) -> None:
-        self.cancel(self.strategy)
+        self.cancel(self.strategy, self.name)
         with self.context():
-            self.strategy.training_epoch(**options)
+            getattr(self.strategy, self.name)(**options)
 
     @staticmethod
-    def cancel(strategy: Any) -> None:
-        """Early stopping announces an epoch and then never runs it."""
-        waiting = vars(strategy).get("training_epoch")
-        if isinstance(waiting, NextEpoch):
-            del strategy.training_epoch
-            if waiting.replaced is not None:
-                strategy.training_epoch = waiting.replaced
+    def cancel(strategy: Any, *names: str) -> None:
+        """Early stopping announces an epoch and then never runs it. Without names, cancels all."""
+        for name in names or list(vars(strategy)):
+            if isinstance(waiting := vars(strategy).get(name), NextCall):
+                del vars(strategy)[name]
+                if waiting.replaced is not None:
+                    vars(strategy)[name] = waiting.replaced

@@ -31,10 +31,10 @@ class ResidentLoader:
         self.augment = augment
         chunks = [chunk for data in datasets for chunk in DataLoader(data.eval(), batch_size=1024)]
         self.fields = [torch.cat(field).to(device) for field in zip(*chunks, strict=True)]
-        black = torch.zeros_like(self.fields[0][:1])
-        self.fill = pixel_scale(datasets[0]).to(device)(black)[
-            (..., *[slice(1)] * (black.ndim - 2))
-        ]
+        self.fill = self.fields[0].new_zeros(())
+        if augment.padding:
+            black = torch.zeros_like(self.fields[0][:1, :, :1, :1])
+            self.fill = pixel_scale(datasets[0]).to(device)(black).to(black.dtype)
 
     def __getattr__(self, name: str) -> Any:
         """Plugins may ask the strategy's loader for its `dataset` or `batch_size`."""
@@ -69,7 +69,10 @@ def resident(loader: Any, device: torch.device) -> Any:
         return loader
     if collate is not default_collate or not all(isinstance(d, AvalancheDataset) for d in datasets):
         return loader
-    if not datasets or not isinstance(x := datasets[0].eval()[0][0], Tensor):
+    row = datasets[0].eval()[0] if datasets else None
+    if not isinstance(row, list | tuple) or not isinstance(x := row[0], Tensor):
+        return loader
+    if not all(isinstance(field, Tensor) for field in default_collate([row])):
         return loader
     if x.nbytes * sum(len(dataset) for dataset in datasets) > MAX_BYTES:
         return loader

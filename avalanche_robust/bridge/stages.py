@@ -2,22 +2,56 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.training.supervised import JointTraining
 from torch import Tensor
 
+from avalanche_robust.bridge.batches import unaugmented
 from avalanche_robust.bridge.scorer import has_many_heads
+from avalanche_robust.checks.faults import Unfit
+from avalanche_robust.checks.modes import random_state_kept
 from avalanche_robust.method.rows import ClassKey, Rows, class_codes
 
 LONGEST_ONLINE_STAGE = 2000  # samples, where a stream does not mark its tasks
+COMPARED_TARGETS = 32
 
 
-def class_keys(dataset: Any, model: torch.nn.Module) -> list[ClassKey]:
+def class_keys(dataset: Any, agent: Any) -> list[ClassKey]:
     """Each sample's head and label."""
-    labels = dataset.targets if hasattr(dataset, "targets") else (row[1] for row in dataset.eval())
-    heads = dataset.targets_task_labels if has_many_heads(model) else [0] * len(dataset)
-    return [(int(head), int(label)) for head, label in zip(heads, labels, strict=True)]
+    many_heads = has_many_heads(agent.model)
+    if hasattr(dataset, "targets"):
+        labels = [int(t.argmax() if np.ndim(t) and len(t) > 1 else t) for t in dataset.targets]
+    else:
+        labels = _labels(dataset, agent)
+    heads = dataset.targets_task_labels if many_heads else [0] * len(dataset)
+    return [(int(head), label) for head, label in zip(heads, labels, strict=True)]
+
+
+def checked_class_keys(dataset: Any, agent: Any) -> list[ClassKey]:
+    """`class_keys`, with a sample of them compared with the labels that the dataset serves."""
+    keys = class_keys(dataset, agent)
+    places = list(range(0, len(keys), max(1, len(keys) // COMPARED_TARGETS)))
+    if places:
+        check_targets([keys[i][1] for i in places], _labels(dataset.subset(places), agent))
+    return keys
+
+
+def check_targets(targets: list[int], labels: list[int]) -> None:
+    for target, label in zip(targets, labels, strict=True):
+        if target != label:
+            raise Unfit(
+                f"The dataset's .targets say {target} for a sample whose own label is {label}. "
+                "Old and new classes, the memory and class means go by .targets, so set them to "
+                "the labels that the dataset returns."
+            )
+
+
+def _labels(dataset: Any, agent: Any) -> list[int]:
+    with random_state_kept(torch.device("cpu")):
+        batches = unaugmented(agent, dataset, COMPARED_TARGETS, many_heads=False)
+        return [label for _, rows in batches for label in rows.labels.tolist()]
 
 
 def is_online(experience: Any) -> bool:
@@ -34,7 +68,13 @@ def experiences_in_training(strategy: Any) -> dict[int, Any]:
 
 
 class Stages:
-    """Follows a stream's stages. A stage is an experience, or a run of online experiences."""
+    """Follows a stream's stages. A stage is an experience, or a run of online experiences.
+
+    Attributes:
+        index: The stage that is open, from 0.
+        earlier: The `(head, label)` of each class of the stages before it.
+        current: Those of its own classes.
+    """
 
     def __init__(self) -> None:
         self.index = -1
@@ -46,7 +86,7 @@ class Stages:
     def advance(self, strategy: Any) -> bool:
         """Take in the experience that is about to be trained on. Does it open a stage?"""
         dataset = strategy.experience.dataset
-        classes = set(class_keys(dataset, strategy.model))
+        classes = set(checked_class_keys(dataset, strategy))
         opens = self.index < 0 or self._opens_stage(strategy.experience, classes)
         if opens:
             self.index += 1

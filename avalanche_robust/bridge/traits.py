@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from avalanche.distributed import DistributedHelper
 from avalanche.models.packnet import PackNetPlugin
 from avalanche.training import plugins, supervised
 from avalanche.training.losses import ICaRLLossPlugin
@@ -12,11 +13,14 @@ from avalanche.training.storage_policy import ExemplarsBuffer
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.supervised.lamaml_v2 import LaMAML
 from avalanche.training.supervised.naive_object_detection import ObjectDetectionTemplate
+from avalanche.training.templates import SupervisedMetaLearningTemplate
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.parallel import DistributedDataParallel
 
 from avalanche_robust.bridge import adapters
 from avalanche_robust.bridge.heads import BatchPrototypes, Prototypes
+from avalanche_robust.checks.faults import Unfit
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Traits:
     constrains_steps: it projects steps or prunes weights, so `BestPlugin` leaves both alone.
     trains_on_clean_rows: it trains on unattacked rows on purpose, so that is no error.
     generates_inputs: its inputs may leave the pixel range, and are clipped to it.
+    needs_raw_logits: its loss is no function of one batch's softmax, so it cannot be balanced.
     refusal: why adversarial training has no meaning for it.
     adapter: a context that mends, for one epoch, what the fields above cannot describe.
     training_head, prediction_head: make the module that turns the model's output into scores.
@@ -47,6 +52,7 @@ class Traits:
     prediction_head: Callable[[Any], nn.Module] | None = None
     soft_loss: Callable[[Tensor, Tensor], Tensor] | None = None
     constrains_steps: bool = False
+    needs_raw_logits: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.hidden_batches, str):
@@ -88,21 +94,26 @@ NO_CLASSIFIER = Traits(refusal="it does not train a classifier, so no label can 
 
 TABLE: dict[type, Traits] = {
     supervised.AETraining: NO_CLASSIFIER,
-    supervised.AR1: Traits(has_memory=True, adapter=adapters.ar1_lower_layers),
+    supervised.AR1: Traits(
+        has_memory=True, needs_raw_logits=True, adapter=adapters.ar1_lower_layers
+    ),
     supervised.Cumulative: REPLAYS,
-    supervised.DER: Traits(has_memory=True, distills=True),
-    supervised.ER_ACE: REPLAYS_APART,
-    supervised.ER_AML: Traits(("replay_loader",), has_memory=True, adapter=adapters.aml_pairs),
+    supervised.DER: Traits(has_memory=True, distills=True, needs_raw_logits=True),
+    supervised.ER_ACE: Traits(("replay_loader",), has_memory=True, needs_raw_logits=True),
+    supervised.ER_AML: Traits(
+        ("replay_loader",), has_memory=True, adapter=adapters.aml_pairs, needs_raw_logits=True
+    ),
     supervised.ExpertGateStrategy: ISOLATES_TASKS,
     supervised.FeatureReplay: REPLAYS,
     supervised.JointTraining: REPLAYS,
     supervised.LearningToPrompt: ISOLATES_TASKS,
     supervised.MER: Traits(has_memory=True, adapter=adapters.mer_buffer),
     supervised.PNNStrategy: ISOLATES_TASKS,
-    supervised.SCR: Traits(training_head=_scr_prototypes),
+    supervised.SCR: Traits(training_head=_scr_prototypes, needs_raw_logits=True),
     supervised.StreamingLDA: Traits(refusal="it fits class statistics and takes no gradient step"),
     supervised.VAETraining: NO_CLASSIFIER,
     LaMAML: Traits(("buffer.get_buffer_batch",), has_memory=True),
+    SupervisedMetaLearningTemplate: Traits(needs_raw_logits=True),
     ObjectDetectionTemplate: NO_CLASSIFIER,
     plugins.AGEMPlugin: Traits(("sample_from_memory",), has_memory=True, constrains_steps=True),
     plugins.BiCPlugin: Traits(has_memory=True, distills=True, prediction_head=_bic_correction),
@@ -132,7 +143,7 @@ TABLE: dict[type, Traits] = {
 def traits_of(strategy: Any) -> list[tuple[Any, Traits]]:
     """The strategy and its plugins, each with every row that applies to it."""
     found = []
-    for owner in (strategy, *strategy.plugins):
+    for owner in (strategy, *_with_parts(strategy.plugins)):
         rows = [TABLE[kind] for kind in type(owner).__mro__ if kind in TABLE]
         if (declared := getattr(owner, "robust_traits", None)) is not None:
             rows.append(declared)
@@ -146,3 +157,45 @@ def traits_of(strategy: Any) -> list[tuple[Any, Traits]]:
 def any_trait(strategy: Any, name: str) -> Any:
     """The first value that any row of the strategy gives a field, or None."""
     return next(filter(None, (getattr(traits, name) for _, traits in traits_of(strategy))), None)
+
+
+def check_strategy(strategy: Any) -> None:
+    """Refuse a strategy on which the plugins would crash, or quietly do nothing."""
+    name, faults = type(strategy).__name__, []
+    if refusal := any_trait(strategy, "refusal"):
+        faults.append(f"{name} cannot train adversarially: {refusal}.")
+    if DistributedHelper.is_distributed and not isinstance(strategy.model, DistributedDataParallel):
+        faults.append(
+            "Avalanche 0.6.0 does not synchronise gradients, so each process would train its own "
+            "model on a share of the data. Give each GPU a run of its own."
+        )
+    benchmark = getattr(strategy.experience, "benchmark", None)
+    is_icarl = any(isinstance(plugin, _ICaRLPlugin) for plugin in strategy.plugins)
+    if is_icarl and strategy.experience is not None and not hasattr(benchmark, "n_classes_per_exp"):
+        faults.append(f"Avalanche's {name} works only on benchmarks made by nc_benchmark.")
+    if faults:
+        raise Unfit(*faults)
+
+
+def check_plugins_are_called(strategy: Any) -> None:
+    """PackNet puts the list that it is given inside its own, where no callback reaches it."""
+    for listed in filter(lambda entry: isinstance(entry, list | tuple), strategy.plugins):
+        if lost := [type(plugin).__name__ for plugin in listed if plugin not in strategy.plugins]:
+            raise Unfit(
+                f"{type(strategy).__name__} never calls the plugins that its constructor is given, "
+                f"so it trains without {', '.join(lost)}. Add each with "
+                "strategy.plugins.insert(0, plugin)."
+            )
+
+
+def replays_from(owners: list[Any], buffer: ExemplarsBuffer) -> bool:
+    return any(getattr(owner, "storage_policy", None) is buffer for owner in owners)
+
+
+def _with_parts(listed: list[Any]) -> list[Any]:
+    return [p for plugin in listed for p in (plugin, *_with_parts(_parts(plugin)))]
+
+
+def _parts(plugin: Any) -> list[Any]:
+    parts = getattr(plugin, "__dict__", {}).get("parts")
+    return parts if isinstance(parts, list) else []

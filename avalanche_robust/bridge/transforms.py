@@ -67,6 +67,14 @@ def pixel_scale(dataset: Any) -> PixelScale:
     return first
 
 
+def fitted_scale(given: PixelScale | None, dataset: Any, inputs: torch.Tensor) -> PixelScale:
+    """The scale of `inputs`, which come from `dataset`: the one `given`, or else its own."""
+    if given is None:
+        return pixel_scale(dataset).fitted(inputs, found=PixelScale())
+    found = {repr(pipeline.scale()): pipeline for pipeline in pipelines(dataset)}
+    return given.fitted(inputs, found.popitem()[1].scale() if len(found) == 1 else PixelScale())
+
+
 def _parts(dataset: Any) -> list[Any]:
     if isinstance(dataset, FlatData):
         return [part for part in dataset._datasets if len(part) > 0]

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from avalanche_robust.attacks.threat import Attack
+from avalanche_robust.bridge.batches import unaugmented
 from avalanche_robust.bridge.scorer import training_scorer
-from avalanche_robust.bridge.transforms import pixel_scale
+from avalanche_robust.bridge.transforms import fitted_scale
 from avalanche_robust.fast.frozen import FastPath
 from avalanche_robust.plugins.buffer import HerdingBuffer
 
@@ -38,11 +37,13 @@ class BoundaryExemplarBuffer(HerdingBuffer):
         return list(order)
 
     def _fooled(self, strategy: Any, samples: Any) -> list[int]:
-        scorer = training_scorer(strategy, pixel_scale(samples))
+        batches = list(unaugmented(strategy, samples, 128, many_heads=False))
+        layout, first = batches[0]
+        scorer = training_scorer(strategy, fitted_scale(None, samples, first.x), layout)
         fast_path = FastPath(self.fast)
         verdicts: list[bool] = []
-        for x, y, *_ in DataLoader(samples, batch_size=128):
-            x, y = scorer.scale.undo(x.to(strategy.device)), y.to(strategy.device)
+        for _, rows in batches:
+            x, y = scorer.scale.undo(rows.x), rows.labels
             model = fast_path.freeze(scorer, x)
             verdicts += (model(self.attack(model, x, y)).argmax(dim=1) != y).tolist()
         return [index for index, fooled in enumerate(verdicts) if fooled]

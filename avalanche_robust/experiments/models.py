@@ -11,7 +11,7 @@ from avalanche.models import IncrementalClassifier, NCMClassifier, TrainEvalMode
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from avalanche_robust.attacks.modes import eval_mode
+from avalanche_robust.checks.modes import eval_mode
 from avalanche_robust.experiments.user_code import look_up
 
 Shape = tuple[int, ...]  # channels, height, width

@@ -23,7 +23,7 @@ from avalanche_robust.experiments.scoring import Marks, score, summary
 from avalanche_robust.experiments.user_code import UserFunction
 from avalanche_robust.fast.frozen import has_bf16
 from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
-from avalanche_robust.plugins.step import find_plugins
+from avalanche_robust.plugins.recipe import find_plugins
 
 PACKAGES = ("avalanche-robust", "avalanche-lib", "torch", "torchvision", "pyautoattack", "numpy")
 

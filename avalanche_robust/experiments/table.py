@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from avalanche_robust.metrics.sampling import interval
+from avalanche_robust.metrics.intervals import interval
 
 TITLES = {"pgd": "PGD-7", "margin": "Margin", "autoattack": "AutoAttack"}
 
@@ -32,5 +32,5 @@ def _cell(stage: dict[str, Any], attack: str) -> str:
     accuracy, count = stage["robust"][attack], stage["samples"][attack]
     if count == stage["samples"]["clean"]:
         return f"{100 * accuracy:.1f}"
-    low, high = interval(round(accuracy * count), count)
+    low, high = interval(accuracy, count)
     return f"{100 * accuracy:.1f} [{100 * low:.1f}, {100 * high:.1f}] n={count}"

@@ -1,8 +1,7 @@
 """The copy of a model that attacks search on: BatchNorm folded, bf16, channels-last."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_robust.checks.containers import mapped
+from avalanche_robust.checks.modes import random_state_kept
 from avalanche_robust.fast import batch_inner, winograd
 from avalanche_robust.fast.folding import foldable_pairs, folded, is_plain
 from avalanche_robust.fast.twin import twin
@@ -22,6 +23,13 @@ TINY_PRODUCTS = 2**22  # multiplications in a pass, below which casting costs mo
 # The largest error allowed in a logit, as a share of the largest logit.
 FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.1
 MASKED = -100.0  # logits below this are masks, and would hide any error
+SHORTCUT_NAMES = {
+    "folds": "folded BatchNorm",
+    "channels_last": "channels-last",
+    "bf16": "bf16",
+    "batch_inner": "batch-innermost order",
+    "winograd": "Winograd",
+}
 NEEDS = {"batch_inner": "bf16", "winograd": "channels_last"}
 
 
@@ -43,14 +51,17 @@ class Shortcuts:
     batch_inner: bool = False  # in the frozen copy only; it then stands in for channels-last
     winograd: bool = False
 
+    def names(self) -> list[str]:
+        return [SHORTCUT_NAMES[name] for name, value in vars(self).items() if value]
+
     def arrange(self, x: Tensor) -> Tensor:
         if self.channels_last and x.ndim == 4:
             return x.contiguous(memory_format=torch.channels_last)
         return x
 
     def run(
-        self, forward: Callable[[Tensor], Tensor], x: Tensor, constants: Constants | None = None
-    ) -> Tensor:
+        self, forward: Callable[[Tensor], Any], x: Tensor, constants: Constants | None = None
+    ) -> Any:
         """`forward(x)` with this arithmetic; the result is in fp32."""
         if self.winograd:
             with winograd.Winograd(constants or {}):
@@ -58,7 +69,7 @@ class Shortcuts:
         if not self.bf16:
             return forward(x)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            return forward(x).float()
+            return mapped(forward(x), lambda t: t.float() if t.dtype == torch.bfloat16 else t)
 
 
 class FrozenModel:
@@ -66,6 +77,7 @@ class FrozenModel:
 
     def __init__(self, model: nn.Module, shortcuts: Shortcuts) -> None:
         self.source = model
+        self.reading: Any = getattr(model, "reading", None)  # without one, attacks examine it
         self.shortcuts = shortcuts
         self.net = _freeze(model, shortcuts)
         self._constants: Constants = dict.fromkeys(
@@ -124,7 +136,8 @@ class FastPath:
         if structure != self._structure:
             self._structure, self._copies_made = structure, 0
             has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
-            bf16 = x.dtype == torch.float32 and has_bf16(x.device)
+            single = {t.dtype for t in (x, *model.parameters())} == {torch.float32}
+            bf16 = single and has_bf16(x.device)
             bf16 = bf16 and not (x.is_cpu and _strides_past_a_map(model, x[:CHECKED_ROWS]))
             reorder = bf16 and x.device.type == "cpu" and batch_inner.suits(model)
             tiled = x.is_cpu and not has_bf16(x.device) and winograd.suits(model)
@@ -154,14 +167,14 @@ def _strides_past_a_map(model: nn.Module, x: Tensor) -> bool:
             module.register_forward_pre_hook(note)
         return module
 
-    with _random_state_kept(x.device), torch.no_grad():
+    with random_state_kept(x.device), torch.no_grad():
         twin(_freeze(model, Shortcuts()), watched)(x)
     return any(found)
 
 
 def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
     """Those of the wanted shortcuts with which the copy still computes what the model does."""
-    with _random_state_kept(x.device), torch.no_grad():
+    with random_state_kept(x.device), torch.no_grad():
         expected = FrozenModel(model, Shortcuts())(x).clamp(min=MASKED)
     scale = expected.masked_fill(expected == MASKED, 0).abs().max()
     kept = Shortcuts()
@@ -171,7 +184,7 @@ def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
         trial = replace(kept, **{name: value})
         tolerance = BF16_TOLERANCE if trial.bf16 or x.is_cuda else FP32_TOLERANCE
         try:
-            with _random_state_kept(x.device), torch.enable_grad():
+            with random_state_kept(x.device), torch.enable_grad():
                 probe = x.detach().requires_grad_()
                 logits = FrozenModel(model, trial)(probe)
                 torch.autograd.grad(logits, probe, torch.ones_like(logits))
@@ -183,12 +196,6 @@ def _faithful(model: nn.Module, x: Tensor, wanted: Shortcuts) -> Shortcuts:
             reason = str(error)
         log.info("The fast path goes on without %s for this model: %s", name, reason)
     return kept
-
-
-@contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        yield
 
 
 def _freeze(model: nn.Module, shortcuts: Shortcuts) -> nn.Module:

@@ -16,6 +16,10 @@ class GraphCache:
     """One graph for each batch shape. A graph reads the model's weights where they lie."""
 
     def __init__(self) -> None:
+        self.has_replayed = False
+        self.clear()
+
+    def clear(self) -> None:
         self._captured_for: object = None
         self._calls: Counter[tuple] = Counter()
         self._graphs: dict[tuple, Search] = {}

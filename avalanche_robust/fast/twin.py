@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module behind `torch.compile`, whose graph knows only the original's weights."""
-    return getattr(module, "_orig_mod", module) if "_orig_mod" in module._modules else module
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module behind `torch.compile` or `DataParallel`, which run only the original."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
@@ -30,7 +33,7 @@ def twin(
     model: nn.Module, edit: Callable[[str, nn.Module], nn.Module], name: str = ""
 ) -> nn.Module:
     """Shallow-copy every module of `model`, children first, passing each copy through `edit`."""
-    model = uncompiled(model)
+    model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         return model
     copied = shallow_copy(model)
@@ -41,6 +44,17 @@ def twin(
         if child is not None:
             copied._modules[key] = twin(child, edit, f"{name}.{key}")
     return edit(name, copied)
+
+
+def probe_of(model: nn.Module) -> Any:
+    """A twin for trial passes, whose forward may also fill a list or dict that a module keeps."""
+
+    def with_own_containers(name: str, module: nn.Module) -> nn.Module:
+        state = vars(module)
+        state.update({key: copy.copy(v) for key, v in state.items() if type(v) in (dict, list)})
+        return module
+
+    return twin(model, with_own_containers)
 
 
 @torch.no_grad()

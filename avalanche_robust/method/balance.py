@@ -15,11 +15,16 @@ class ClassPrior:
     def __init__(self) -> None:
         self.counts = torch.zeros(0)
 
-    def offsets_after(self, weights: Tensor) -> Tensor:
-        """Count a batch's class weights, and return log(count / largest count)."""
-        grown = pad(self.counts.to(weights), (0, weights.shape[1] - len(self.counts)))
-        self.counts = grown + weights.sum(dim=0)
+    def count(self, weights: Tensor) -> None:
+        self.counts = self._with(weights)
+
+    def offsets(self, weights: Tensor) -> Tensor:
+        """log(count / largest count), with a batch of these class weights counted too."""
         # Classes yet to come count once, so their logits are hardly pushed down. Pushed far, they
         # would start their stage with a loss that wrecks the features.
-        smoothed = self.counts + 1
+        smoothed = self._with(weights) + 1
         return (smoothed / smoothed.max()).log()
+
+    def _with(self, weights: Tensor) -> Tensor:
+        grown = pad(self.counts.to(weights), (0, weights.shape[1] - len(self.counts)))
+        return grown + weights.sum(dim=0)

@@ -16,13 +16,15 @@ class SamplePool:
 
     def __init__(self, like: Rows, capacity: int) -> None:
         self.capacity = capacity
-        self.counts = like.y.new_zeros(2)
+        self.counts = like.heads.new_zeros(2)
         # The old side, the new side, and one slot that takes the rows that are not kept.
         slots = 2 * capacity + 1
-        self.rows = Rows(*(t.new_zeros(slots, *t.shape[1:]) for t in vars(like).values()))
+        x, y, heads = (t.new_zeros(slots, *t.shape[1:]) for t in like.fields[:3])
+        self.rows = Rows(x, y, heads)
 
     def add(self, rows: Rows, is_old: Tensor, keep: Tensor) -> None:
         """Offer the rows where `keep` is true, by reservoir sampling."""
+        rows = self.room_for(rows)
         offered = torch.stack([keep & is_old, keep & ~is_old])
         arrival = ((offered.cumsum(dim=1) + self.counts[:, None] - 1) * offered).sum(dim=0)
         self.counts += offered.sum(dim=1)
@@ -31,8 +33,16 @@ class SamplePool:
         slot = torch.where(keep & (slot < self.capacity), slot + self.capacity * ~is_old, discard)
         # Of two rows that draw one slot the later wins, in all three tensors alike.
         slot = slot.masked_fill((slot[:, None] == slot).triu(1).any(dim=1), discard)
-        for store, values in zip(vars(self.rows).values(), vars(rows).values(), strict=True):
+        for store, values in zip(self.rows.fields, rows.fields, strict=False):
             store.index_copy_(0, slot, values)
+
+    def room_for(self, rows: Rows) -> Rows:
+        """`rows` in the form of those held, which take on any greater length or soft labels."""
+        shape = torch.Size(map(max, rows.x.shape[1:], self.rows.x.shape[1:]))
+        self.rows, rows = self.rows.resized(shape), rows.resized(shape)
+        if widths := [each.y.shape[1] for each in (rows, self.rows) if each.y.ndim == 2]:
+            self.rows, rows = self.rows.softened(widths[0]), rows.softened(widths[0])
+        return rows
 
     def draw(self, count: int, side: int | None = None) -> Rows:
         """Draw from one side, or from both by their sizes. An empty side borrows the other."""
@@ -73,9 +83,11 @@ class BoundarySet:
         for side in (OLD, NEW):
             if self.upcoming.counts[side] > 0:
                 self.current.counts[side] = self.upcoming.counts[side]
-                held, gathered = vars(self.current.side(side)), vars(self.upcoming.side(side))
-                for name, values in gathered.items():
-                    held[name].copy_(values)
+                gathered = self.current.room_for(self.upcoming.side(side))
+                for held, values in zip(
+                    self.current.side(side).fields, gathered.fields, strict=True
+                ):
+                    held.copy_(values)
         self.upcoming.counts.zero_()
         self.first_epoch = False
 

@@ -11,14 +11,14 @@ from avalanche.evaluation.metric_utils import stream_type
 from torch import Tensor
 
 from avalanche_robust.attacks.threat import Attack
-from avalanche_robust.bridge.stages import class_keys, experiences_in_training
+from avalanche_robust.bridge.stages import checked_class_keys, experiences_in_training
 from avalanche_robust.method.pixels import Bounds, PixelScale
 from avalanche_robust.method.rows import ClassKey, class_codes
 from avalanche_robust.metrics.curve import at_strengths, falling
 from avalanche_robust.metrics.history import History
 from avalanche_robust.metrics.judge import Attacks, Verdicts, named
 from avalanche_robust.metrics.measurement import RobustMetric, Settings, metric_value
-from avalanche_robust.metrics.sampling import interval
+from avalanche_robust.metrics.sampling import share, share_interval
 
 Figure = tuple[str, str, float | int]  # the name, the end of the key, the value
 
@@ -45,6 +45,7 @@ def robust_accuracy_metrics(
     attack: `MarginAttack()` by default. Several, as a list or a dict by name, each get their own
         figures, and `WorstCase` counts the samples that survive them all.
     samples_per_class: attack only a seeded sample, and report its size and 95% interval too.
+        Each class is weighted by its share of the data.
     normalization, bounds: the inputs' scale, where the dataset has no `Normalize` to find.
     """
     switches = {
@@ -97,17 +98,17 @@ class RobustAccuracy(RobustMetric):
         for index, dataset in experiences_in_training(strategy).items():
             self._stage = index
             self._trained.add(index)
-            self._seen.update(class_keys(dataset, strategy.model))
+            self._seen.update(checked_class_keys(dataset, strategy))
 
     def experience_values(self, strategy: Any, verdicts: Verdicts) -> list[MetricValue]:
         index = strategy.experience.current_experience
         figures: list[Figure] = []
         for attack, robust in self.survivors(verdicts).items():
             if "experience" in self.wanted:
-                figures += self._accuracy(f"{attack}_Exp", robust)
+                figures += self._accuracy(f"{attack}_Exp", robust, verdicts.weights)
             if self._stage is not None:
                 history = self.histories[attack, stream_type(strategy.experience)]
-                history.record(self._stage, index, _share(robust))
+                history.record(self._stage, index, share(robust, verdicts.weights))
                 figures += self._change(f"{attack}_Exp", [history.forgetting(self._stage, index)])
         return [
             metric_value(self, strategy, n, v, end, add_experience=True) for n, end, v in figures
@@ -118,7 +119,9 @@ class RobustAccuracy(RobustMetric):
             return []
         values = []
         for attack, robust in self.survivors(verdicts).items():
-            figures = list(self._accuracy(f"{attack}_Stream", robust)) * ("stream" in self.wanted)
+            figures: list[Figure] = []
+            if "stream" in self.wanted:
+                figures += self._accuracy(f"{attack}_Stream", robust, verdicts.weights)
             if self._stage is not None:
                 figures += self._over_stages(strategy, attack, robust, verdicts)
             values += [metric_value(self, strategy, n, v, end) for n, end, v in figures]
@@ -141,16 +144,15 @@ class RobustAccuracy(RobustMetric):
 
         trained = [torch.full(v.y.shape, i in self._trained) for i, v in self.verdicts.items()]
         seen = class_codes(*torch.tensor(sorted(self._seen)).T)
-        robust = robust[
-            torch.cat(trained) & torch.isin(class_codes(verdicts.heads, verdicts.y), seen)
-        ]
+        counted = torch.cat(trained) & torch.isin(class_codes(verdicts.heads, verdicts.y), seen)
+        robust, weights = robust[counted], verdicts.weights[counted]
         if len(robust) and "trained_experience" in self.wanted:
-            yield from self._accuracy(f"{attack}_TrainedExp", robust)
+            yield from self._accuracy(f"{attack}_TrainedExp", robust, weights)
         if len(robust) and "average_incremental" in self.wanted:
             # A stage that was measured on its own classes alone would lift the average.
             in_stream = len(strategy.experience.origin_stream)
             if all(index in self.verdicts for index in self._trained if index < in_stream):
-                history.on_trained[stage] = _share(robust)
+                history.on_trained[stage] = share(robust, weights)
                 yield f"RobustAcc_{attack}_AvgIncremental", "", history.average_incremental()
 
     def _by_class(
@@ -160,16 +162,17 @@ class RobustAccuracy(RobustMetric):
         for head, label in sorted(
             set(zip(verdicts.heads.tolist(), verdicts.y.tolist(), strict=True))
         ):
-            share = _share(robust[(verdicts.heads == head) & (verdicts.y == label)])
+            members = (verdicts.heads == head) & (verdicts.y == label)
+            value = share(robust[members], verdicts.weights[members])
             name, end = f"RobustAcc_{attack}_Class", f"/Class{label:03}"
             yield metric_value(
-                self, strategy, name, share, end, add_task=head if own_heads else True
+                self, strategy, name, value, end, add_task=head if own_heads else True
             )
 
-    def _accuracy(self, name: str, robust: Tensor) -> Iterator[Figure]:
-        yield f"RobustAcc_{name}", "", _share(robust)
+    def _accuracy(self, name: str, robust: Tensor, weights: Tensor) -> Iterator[Figure]:
+        yield f"RobustAcc_{name}", "", share(robust, weights)
         if self.settings.samples_per_class is not None:
-            low, high = interval(int(robust.sum()), len(robust))
+            low, high = share_interval(robust, weights)
             yield f"RobustSamples_{name}", "", len(robust)
             yield f"RobustLow95_{name}", "", low
             yield f"RobustHigh95_{name}", "", high
@@ -186,7 +189,3 @@ class RobustAccuracy(RobustMetric):
 class RobustCurve(RobustAccuracy):
     def survivors(self, verdicts: Verdicts) -> dict[str, Tensor]:
         return falling(verdicts)
-
-
-def _share(robust: Tensor) -> float:
-    return int(robust.sum()) / len(robust)

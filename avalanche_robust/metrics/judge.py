@@ -1,28 +1,31 @@
 """Deciding which samples are robust, without changing anything."""
 
-import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from avalanche_robust.attacks.autoattack import AutoAttack
-from avalanche_robust.attacks.margin import MarginAttack
-from avalanche_robust.attacks.modes import eval_mode
+from avalanche_robust.attacks.margin import CONFIRMING_ROWS, MarginAttack
 from avalanche_robust.attacks.pgd import PGD, cross_entropy_gradient
 from avalanche_robust.attacks.threat import (
     Attack,
     Classifier,
     attack_name,
     check_attack,
-    check_result,
+    checked_result,
+    declared_ball,
+    is_tailored,
 )
 from avalanche_robust.bridge.scorer import Scorer
+from avalanche_robust.bridge.watchdog import Watchdog
+from avalanche_robust.checks.faults import Unfit
+from avalanche_robust.checks.modes import eval_mode, seeded
+from avalanche_robust.checks.outputs import Reading
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
+from avalanche_robust.fast.twin import shallow_copy
 from avalanche_robust.method.rows import Rows
 
 Attacks = Attack | Sequence[Attack] | Mapping[str, Attack] | None
@@ -55,6 +58,7 @@ class Verdicts:
     heads: Tensor
     clean: Tensor
     robust: dict[str, Tensor]
+    stands_for: Tensor | None = None  # in a sample: for how many rows of the whole
 
     @classmethod
     def join(cls, parts: Sequence["Verdicts"]) -> "Verdicts":
@@ -63,75 +67,135 @@ class Verdicts:
             torch.cat([part.heads for part in parts]),
             torch.cat([part.clean for part in parts]),
             {name: torch.cat([part.robust[name] for part in parts]) for name in parts[0].robust},
+            torch.cat([part.weights for part in parts]),
         )
+
+    @property
+    def weights(self) -> Tensor:
+        return torch.ones(len(self.y)).double() if self.stands_for is None else self.stands_for
 
     def worst_case(self) -> Tensor:
         return torch.stack(list(self.robust.values())).all(dim=0)
 
 
 class Judge:
-    """Attacks search on a fast copy; every verdict comes from `scorer` in its own precision."""
+    """Attacks search on a fast copy; every verdict comes from the model in its own precision.
+
+    It examines each head at its first rows, so it serves one model whose weights do not change.
+    """
 
     def __init__(self, attacks: dict[str, Attack], seed: int = 0, fast: bool = True) -> None:
         self.attacks = attacks
         self.seed = seed
-        self.fast = fast
+        self._fast_path = FastPath(fast)
+        self._readings: dict[int, Reading] = {}
 
-    def __call__(self, scorer: Scorer, rows: Rows) -> Verdicts:
-        """`rows.x` are pixels. Nothing about the model or any random state changes."""
-        scorer.scale.check(*(bound.item() for bound in torch.aminmax(rows.x)))
+    def __call__(self, scorer: Scorer, rows: Rows, predicted: Tensor | None = None) -> Verdicts:
+        """`rows.x` are pixels. Nothing about the model or any random state changes.
+
+        predicted: the class that somebody took the model to predict for each row, or -1.
+        """
         with eval_mode(scorer), torch.inference_mode(False), torch.no_grad():
-            x, y = rows.x.clamp(0, 1), rows.y.clone()
-            table = scorer.gather(rows.heads, lambda head, i: self._one_head(head, x[i], y[i]))
+            self.examine(scorer, rows)
+            x, y = rows.x.clamp(0, 1), rows.labels.clone()
+            theirs = torch.full_like(y, -1) if predicted is None else predicted
+            table = scorer.gather(
+                rows, lambda head, i: self._one_head(head, x[i], y[i], theirs[i]), any_order=True
+            )
         clean, *robust = table.cpu().unbind(dim=1)
         return Verdicts(
             y.cpu(), rows.heads.cpu(), clean, dict(zip(self.attacks, robust, strict=True))
         )
 
-    def _one_head(self, scorer: Scorer, x: Tensor, y: Tensor) -> Tensor:
+    def examine(self, scorer: Scorer, rows: Rows) -> None:
+        """Raise every fault of these rows, and of each head that is new."""
+        watchdog = Watchdog(scorer.scale, rows.x.device)
+        found = watchdog.faults_of(rows, is_first=not self._readings)
+        believed = [not is_tailored(attack) for attack in self.attacks.values()]
+        options = {"steady": any(believed) or not believed, "gradient": any(believed)}
+        for head, index in scorer.by_head(rows):
+            if head.task not in self._readings:
+                head, own = head.differentiable(), rows[index]
+                head.examine(replace(own, x=own.x.nan_to_num().clamp(0, 1)), found, **options)
+                self._readings[head.task] = scorer.reading = head.reading
+        if found:
+            raise Unfit(*found)
+
+    def scores(self, scorer: Scorer, rows: Rows) -> Tensor:
+        """The clean logits of a few rows."""
+        self.examine(scorer, rows)
+        with seeded(self.seed, rows.x.device):
+            return scorer.gather(rows, lambda head, i: self._real(head)(rows.x[i]))
+
+    def _real(self, scorer: Scorer) -> FrozenModel:
+        scorer.reading = self._readings[scorer.task]
+        return FrozenModel(scorer, Shortcuts())
+
+    def _one_head(self, scorer: Scorer, x: Tensor, y: Tensor, predicted: Tensor) -> Tensor:
         table = torch.zeros(len(x), 1 + len(self.attacks), dtype=torch.bool, device=x.device)
-        real = FrozenModel(scorer, Shortcuts())
+        real = self._real(scorer)
         with seeded(self.seed, x.device):
             logits = _logits(real, x)
+            check_predictions(logits, predicted)
             table[:, 0], right = logits.argmax(dim=1) == y, _wins(logits, y)
             if not (right.any() and self.attacks):
                 return table
             x, y = x[right], y[right]
-            search = FastPath(self.fast).freeze(scorer.differentiable(), x)
+            search = self._fast_path.freeze(scorer.differentiable(), x)
         for column, attack in enumerate(self.attacks.values(), start=1):
             with seeded(self.seed, x.device):
                 table[right, column] = _survivors(attack, search, real, x, y)
         return table
 
 
+def check_predictions(logits: Tensor, predicted: Tensor, rival: Tensor | None = None) -> None:
+    """Refuse a strategy that prefers `predicted` to `rival`, by default the model's own choice."""
+    rival = logits.argmax(dim=1) if rival is None else rival
+    ours, theirs = (logits.gather(1, c.clamp(min=0).view(len(c), -1)) for c in (rival, predicted))
+    differ = (ours - theirs > 1e-2 * ours.abs() + 1e-4) & (predicted.view(len(ours), -1) >= 0)
+    if differ.any():
+        raise Unfit(
+            "The strategy predicts other classes than its model does, so attacking the model "
+            "would not measure it. If a plugin corrects the outputs, declare that on its class: "
+            "robust_traits = Traits(prediction_head=...)."
+        )
+
+
 def _survivors(attack: Any, search: FrozenModel, real: Classifier, x: Tensor, y: Tensor) -> Tensor:
     if isinstance(attack, MarginAttack | AutoAttack):  # these batch and guard themselves
         return _wins(_logits(real, attack(search, x, y)), y)
-    arrange = search.arrange if type(attack) is PGD else torch.clone
-    with torch.enable_grad():
-        batches = [check_result(attack(search, arrange(a), b), a) for a, b in _batches(x, y)]
+    arrange = search.arrange if type(attack) is PGD else lambda batch: batch
+    batches = [checked_result(attack, search, arrange(a), b) for a, b in _batches(x, y)]
     x_adv = torch.cat(batches).contiguous()
     logits = _logits(real, x_adv)
     survived = _wins(logits, y)
-    blind = survived.clone()
-    blind[survived] = _had_no_slope(search, x_adv[survived], y[survived], logits[survived])
-    if blind.any():
-        if getattr(attack, "eps", None) is None:
-            raise ValueError(
-                f"{int(blind.sum())} samples survived {attack_name(attack)} where their loss has "
-                "no gradient, which says nothing of their robustness. Use MarginAttack, or give "
-                "the attack `eps` and `norm` attributes so that MarginAttack can take them over."
+    if is_tailored(attack):
+        return survived
+    doubted = survived.clone()
+    doubted[survived] = _had_no_slope(search, x_adv[survived], y[survived], logits[survived])
+    if search.reading.rough:  # MarginAttack will say whether that matters
+        doubted |= survived & (survived.cumsum(0) <= 4 * CONFIRMING_ROWS)
+    if doubted.any():
+        if (ball := declared_ball(attack)) is None:
+            raise Unfit(
+                f"{int(doubted.sum())} samples survived {attack_name(attack)} where their loss has "
+                "no gradient to follow, which says nothing of their robustness. Use MarginAttack, "
+                "or give the attack both `eps` and `norm` attributes so that it can take them over."
             )
-        second_opinion = MarginAttack(attack.eps, getattr(attack, "norm", "linf"))
-        survived[blind] = _survivors(second_opinion, search, real, x[blind], y[blind])
+        second_opinion = MarginAttack(ball.eps, ball.norm)
+        survived[doubted] = _survivors(second_opinion, search, real, x[doubted], y[doubted])
     return survived
 
 
-def _had_no_slope(model: Classifier, x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
-    """Where cross-entropy has rounded to 0, or its gradient is 0 or NaN."""
+def _had_no_slope(model: FrozenModel, x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
+    """Where cross-entropy has rounded to 0, or the model's own gradient is 0 or NaN."""
     saturated = logits.softmax(dim=1).amax(dim=1) == 1
     if len(x) == 0:
         return saturated
+    if model.reading.mended:
+        unmended: Any = shallow_copy(model.source)
+        unmended.reading = replace(model.reading, mended=False)
+        model = FrozenModel(unmended, model.shortcuts)
     slopes = [
         cross_entropy_gradient(model, a, b).flatten(1).abs().amax(1) for a, b in _batches(x, y)
     ]
@@ -147,10 +211,6 @@ def _wins(logits: Tensor, y: Tensor) -> Tensor:
 
 def _logits(model: Classifier, x: Tensor) -> Tensor:
     logits = torch.cat([model(batch) for (batch,) in _batches(x)])
-    if logits.ndim != 2 or logits.shape[1] < 2:
-        raise ValueError(
-            f"The model returns shape {tuple(logits.shape)}; it must score 2 or more classes a row."
-        )
     if logits.isnan().any():
         raise FloatingPointError(
             "The model returns NaN logits, so it has no accuracy to measure. "
@@ -162,21 +222,3 @@ def _logits(model: Classifier, x: Tensor) -> Tensor:
 def _batches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     size = max(16, 2 ** (BATCH_VALUES // tensors[0][0].numel()).bit_length() // 2)
     return zip(*(tensor.split(size) for tensor in tensors), strict=True)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Every global generator starts from `seed`, and afterwards goes on as if unused."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = list(range(torch.cuda.device_count())) if device.type == "cuda" else []
-    try:
-        with torch.random.fork_rng(gpus):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            if gpus:
-                torch.cuda.manual_seed_all(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -1,25 +1,24 @@
 """Attacking a strategy's evaluation batches once, for all the metrics that want the verdicts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.evaluation.metric_utils import get_metric_name
-from torch import Tensor
 
 from avalanche_robust.attacks.threat import Attack
-from avalanche_robust.bridge.scorer import predicting_scorer
+from avalanche_robust.bridge.batches import Layout
+from avalanche_robust.bridge.scorer import Scorer, has_many_heads, predicting_scorer
 from avalanche_robust.bridge.stages import class_keys
-from avalanche_robust.bridge.transforms import pixel_scale
-from avalanche_robust.fast.frozen import FrozenModel, Shortcuts
+from avalanche_robust.bridge.traits import check_plugins_are_called
+from avalanche_robust.bridge.transforms import fitted_scale
 from avalanche_robust.method.pixels import PixelScale
 from avalanche_robust.method.rows import Rows
-from avalanche_robust.metrics.judge import Judge, Verdicts, seeded
+from avalanche_robust.metrics.judge import Judge, Verdicts, check_predictions
 from avalanche_robust.metrics.sampling import Pool, check_limit
 
-COMPARED_ROWS = 64
+COMPARED_ROWS, COMPARED_CLASSES = 16, 10
 
 
 @dataclass(frozen=True)
@@ -39,44 +38,48 @@ class Settings:
 class Measurement:
     """The verdicts on one experience."""
 
+    scorer: Scorer
+
     def __init__(self, strategy: Any, settings: Settings) -> None:
-        dataset = strategy.adapted_dataset
-        self.scorer = predicting_scorer(strategy, settings.scale or pixel_scale(dataset))
+        self.scale = settings.scale
         self.judge = Judge(settings.attacks, settings.seed, settings.fast)
         limit = settings.samples_per_class
         if limit is not None:
-            limit *= len(set(class_keys(dataset, strategy.model)))
+            limit *= len(set(class_keys(strategy.adapted_dataset, strategy)))
         self.pool = Pool(limit, settings.seed)
         self.parts: list[Verdicts] = []
         self._compared = 0
 
-    def add(self, strategy: Any) -> None:
-        x, y = self.scorer.scale.undo(strategy.mb_x), strategy.mb_y.long()
-        rows = Rows(x, y, strategy.mb_task_id if self.scorer.is_multi_head else torch.zeros_like(y))
-        if self._compared < COMPARED_ROWS:
-            self._compare(rows[:COMPARED_ROWS], strategy.mb_output[:COMPARED_ROWS], strategy)
-        self.parts += [self.judge(self.scorer, full) for full in self.pool.add(rows)]
+    def take_batch(self, strategy: Any) -> None:
+        """Before the forward pass, which may overwrite its input or change a statistic."""
+        layout = Layout.of(strategy, has_many_heads(strategy.model))
+        rows = layout.rows(strategy.mbatch, strategy.device)
+        if not hasattr(self, "scorer"):
+            scale = fitted_scale(self.scale, strategy.adapted_dataset, rows.x)
+            self.scorer = predicting_scorer(strategy, scale, layout)
+        self._rows = replace(rows, x=self.scorer.scale.undo(rows.x.clone()))
+        if not self._compared:
+            self.judge.examine(self.scorer, self._rows)
+
+    def take_output(self, strategy: Any) -> None:
+        """Attacking anything but what the strategy predicts with would give a figure of nothing."""
+        rows = self._rows
+        theirs = self.scorer.reading.ranks(strategy.mb_output, len(rows))
+        top = theirs.topk(min(COMPARED_CLASSES, theirs.shape[1]), dim=1)
+        preferred = top.indices[:, :-1].masked_fill(top.values[:, :-1] == top.values[:, 1:], -1)
+        if self._compared < COMPARED_ROWS:  # a correction shows here even if no prediction changes
+            few, self._compared = slice(COMPARED_ROWS), self._compared + len(rows)
+            ours = self.judge.scores(self.scorer, rows[few])
+            check_predictions(ours, preferred[few], rival=top.indices[few, 1:])
+        rows = replace(rows, extras=(*rows.extras, preferred[:, 0]))
+        self.parts += map(self._judged, self.pool.add(rows))
 
     def finish(self) -> Verdicts | None:
-        self.parts += [self.judge(self.scorer, rest) for rest in self.pool.drain()]
-        return Verdicts.join(self.parts) if self.parts else None
+        self.parts += map(self._judged, self.pool.drain())
+        return self.pool.weighted(Verdicts.join(self.parts)) if self.parts else None
 
-    def _compare(self, rows: Rows, output: Tensor, strategy: Any) -> None:
-        """Attacking anything but what the strategy predicts with would give a figure of nothing."""
-        self._compared += len(rows)
-        with seeded(0, rows.x.device):
-            ours = self.scorer.gather(
-                rows.heads, lambda scorer, i: FrozenModel(scorer, Shortcuts())(rows.x[i])
-            )
-        best = ours.amax(dim=1)
-        theirs = ours.gather(1, output.argmax(dim=1, keepdim=True)).flatten()
-        if (best - theirs > 1e-2 * best.abs() + 1e-4).any():
-            raise RuntimeError(
-                f"{type(strategy).__name__} predicts other classes than its model does, so "
-                "attacking the model would not measure it. If a plugin corrects the outputs, "
-                "declare that on its class: robust_traits = Traits(prediction_head=...). A model "
-                "that is random in eval mode has no robust accuracy that these attacks can measure."
-            )
+    def _judged(self, rows: Rows) -> Verdicts:
+        return self.judge(self.scorer, replace(rows, extras=rows.extras[:-1]), rows.extras[-1])
 
 
 class RobustMetric(PluginMetric):
@@ -95,6 +98,9 @@ class RobustMetric(PluginMetric):
     def result(self) -> Verdicts | None:
         return Verdicts.join(list(self.verdicts.values())) if self.verdicts else None
 
+    def before_training(self, strategy: Any) -> None:
+        check_plugins_are_called(strategy)
+
     def before_eval(self, strategy: Any) -> None:
         self.reset()
         peers = [m for m in (*strategy.evaluator.metrics, self) if isinstance(m, RobustMetric)]
@@ -111,9 +117,13 @@ class RobustMetric(PluginMetric):
         if self._leader is self:
             self._measurement = Measurement(strategy, self.settings)
 
+    def before_eval_forward(self, strategy: Any) -> None:
+        if self._measurement is not None:
+            self._measurement.take_batch(strategy)
+
     def after_eval_iteration(self, strategy: Any) -> None:
         if self._measurement is not None:
-            self._measurement.add(strategy)
+            self._measurement.take_output(strategy)
 
     def after_eval_exp(self, strategy: Any) -> list[MetricValue]:
         index = strategy.experience.current_experience

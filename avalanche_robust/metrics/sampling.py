@@ -1,14 +1,17 @@
-"""Seeded, class-balanced samples of a test set, and how far their accuracy can be trusted."""
+"""Seeded samples of a test set, class by class, and how far their accuracy can be trusted."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.stats import binomtest
 from torch import Tensor
 
 from avalanche_robust.attacks.logits import check_count
-from avalanche_robust.method.rows import Rows, join
+from avalanche_robust.method.rows import Rows, class_codes, join
+from avalanche_robust.metrics.intervals import interval
+from avalanche_robust.metrics.judge import Verdicts
 
 POOL_ROWS, POOL_BYTES = 2048, 2**28
 
@@ -18,11 +21,13 @@ def balanced_sample(labels: Tensor, lots: np.ndarray, count: int) -> Tensor:
 
     A smaller sample is therefore part of a larger one.
     """
-    classes = labels.cpu().numpy()
-    by_class = np.lexsort((lots, classes))
-    rank = np.empty_like(by_class)
-    rank[by_class] = np.arange(len(lots)) - np.searchsorted(classes[by_class], classes[by_class])
-    return torch.from_numpy(np.sort(np.lexsort((lots, rank))[:count]))
+    return torch.from_numpy(np.sort(np.lexsort((lots, _ranks(labels, lots)))[:count]))
+
+
+def proportional_order(labels: Tensor, lots: np.ndarray) -> Tensor:
+    """An order of the rows in whose every start the classes have their shares of the whole."""
+    _, kind, sizes = np.unique(labels.cpu().numpy(), return_inverse=True, return_counts=True)
+    return torch.from_numpy(np.lexsort((lots, (_ranks(labels, lots) + 0.5) / sizes[kind])))
 
 
 def check_limit(name: str, limit: int | None) -> int | None:
@@ -31,50 +36,81 @@ def check_limit(name: str, limit: int | None) -> int | None:
     return limit
 
 
-def interval(hits: int, count: int) -> tuple[float, float]:
-    """The 95% Wilson interval of an accuracy."""
-    low, high = binomtest(hits, count).proportion_ci(method="wilson")
-    return float(low), float(high)
+def share(hits: Tensor, weights: Tensor) -> float:
+    return float(weights[hits].sum() / weights.sum())
+
+
+def share_interval(hits: Tensor, weights: Tensor) -> tuple[float, float]:
+    """At 95%. Uneven weights make a sample worth fewer rows (Kish's effective size)."""
+    return interval(share(hits, weights), float(weights.sum() ** 2 / weights.square().sum()))
 
 
 class Pool:
     """Gathers batches of any size into large ones, or into one balanced sample of `limit` rows.
 
-    What comes out does not depend on how the rows were batched on their way in.
+    What comes out does not depend on how rows of one shape were batched on their way in.
     """
 
     def __init__(self, limit: int | None, seed: int) -> None:
         self.limit = limit
         self._random = np.random.default_rng(seed)
-        self._batches: list[Rows] = []
-        self._lots: list[np.ndarray] = []
+        self._batches: list[tuple[Rows, np.ndarray]] = []  # each with its rows' lots
         self._held = 0
+        self._population: Counter[int] = Counter()
 
     def add(self, rows: Rows) -> Iterator[Rows]:
         """Yields the large batches that are complete."""
-        self._batches.append(rows)
-        self._lots.append(self._random.random(len(rows)))
+        self._batches.append((rows, self._random.random(len(rows))))
         self._held += len(rows)
+        if self.limit is not None:
+            self._population.update(rows.classes().tolist())
         size = max(1, min(POOL_ROWS, POOL_BYTES // rows.x[0].nbytes))
         while self._held >= size + (self.limit or 0):
             if self.limit is None:
-                full = join(*self._batches)[:size]
-                self._keep(slice(size, None))
-                yield full
+                is_first = np.arange(self._held) < size
+                yield from (rows for rows, _ in self._taken(is_first))
+                self._keep(~is_first)
             else:
                 self._keep_sample(self.limit)
 
     def drain(self) -> Iterator[Rows]:
         if self._held and self.limit is not None:
             self._keep_sample(self.limit)
-        if self._held:
-            yield join(*self._batches)
+        yield from (rows for rows, _ in self._taken(np.ones(self._held, bool)))
+
+    def weighted(self, verdicts: Verdicts) -> Verdicts:
+        """The verdicts on the sample, weighted so that they estimate those on all the rows."""
+        if self.limit is None:
+            return verdicts
+        codes = class_codes(verdicts.heads, verdicts.y).tolist()
+        drawn = Counter(codes)
+        weights = [self._population[code] / drawn[code] for code in codes]
+        return replace(verdicts, stands_for=torch.tensor(weights, dtype=torch.float64))
 
     def _keep_sample(self, count: int) -> None:
-        classes = torch.cat([rows.classes() for rows in self._batches])
-        self._keep(balanced_sample(classes, np.concatenate(self._lots), count).numpy())
+        classes = torch.cat([rows.classes() for rows, _ in self._batches])
+        lots = np.concatenate([lots for _, lots in self._batches])
+        self._keep(np.isin(np.arange(self._held), balanced_sample(classes, lots, count)))
 
-    def _keep(self, index: slice | np.ndarray) -> None:
-        rows = join(*self._batches)[index if isinstance(index, slice) else torch.from_numpy(index)]
-        self._batches, self._lots = [rows], [np.concatenate(self._lots)[index]]
-        self._held = len(rows)
+    def _keep(self, chosen: np.ndarray) -> None:
+        self._batches, self._held = self._taken(chosen), int(chosen.sum())
+
+    def _taken(self, chosen: np.ndarray) -> list[tuple[Rows, np.ndarray]]:
+        """One batch for each shape: padded sequences have several."""
+        by_shape, start = defaultdict(list), 0
+        for rows, lots in self._batches:
+            mine, start = chosen[start : start + len(rows)], start + len(rows)
+            if mine.any():
+                kept = rows if mine.all() else rows[torch.from_numpy(mine)]
+                by_shape[tuple(f.shape[1:] for f in rows.fields)].append((kept, lots[mine]))
+        columns = (zip(*batches, strict=True) for batches in by_shape.values())
+        return [(join(*rows), np.concatenate(lots)) for rows, lots in columns]
+
+
+def _ranks(labels: Tensor, lots: np.ndarray) -> np.ndarray:
+    """Each row's place within its class, by lot."""
+    classes = labels.cpu().numpy()
+    by_class = np.lexsort((lots, classes))
+    rank = np.empty_like(by_class)
+    rank[by_class] = np.arange(len(lots)) - np.searchsorted(classes[by_class], classes[by_class])
+    return rank

@@ -1,21 +1,23 @@
 """Robust accuracy of any classifier, outside a strategy."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_robust.attacks.threat import Attack, Classifier
-from avalanche_robust.bridge.scorer import Scorer, has_many_heads
-from avalanche_robust.bridge.transforms import pixel_scale
+from avalanche_robust.bridge.scorer import Scorer
+from avalanche_robust.bridge.transforms import fitted_scale
+from avalanche_robust.checks.faults import Unfit
+from avalanche_robust.checks.modes import seeded
 from avalanche_robust.method.pixels import Bounds, PixelScale
 from avalanche_robust.method.rows import Rows
 from avalanche_robust.metrics.curve import at_strengths, falling
-from avalanche_robust.metrics.judge import Attacks, Judge, Verdicts, named, seeded
-from avalanche_robust.metrics.sampling import Pool, check_limit, interval
+from avalanche_robust.metrics.judge import Attacks, Judge, Verdicts, named
+from avalanche_robust.metrics.loaders import rows_of
+from avalanche_robust.metrics.sampling import Pool, check_limit, share, share_interval
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,23 @@ def robust_report(
     seed: int = 0,
     fast: bool = True,
 ) -> RobustReport:
-    """Measure `model` on batches of `(x, y)`, or `(x, y, task)` for a multi-head model.
+    """Measure `model` on batches of `(x, y)`, or `(x, y, task)` for a multi-head model, or dicts.
 
     attack: one attack or several; `MarginAttack()` by default.
     normalization, bounds: the inputs' scale, where `loader.dataset` has no `Normalize` to find.
-    max_samples: measure a class-balanced sample of this size, drawn with `seed`.
+    max_samples: measure a class-balanced sample of this size, drawn with `seed`. Each class
+        is weighted by its share of the loader.
     """
     scale = PixelScale.given(normalization, bounds)
     verdicts = _measure(model, loader, Judge(named(attack), seed, fast), scale, max_samples)
-    count, hits = len(verdicts.y), int(verdicts.worst_case().sum())
-    by_attack = {name: int(robust.sum()) / count for name, robust in verdicts.robust.items()}
-    clean = int(verdicts.clean.sum()) / count
-    return RobustReport(clean, hits / count, by_attack, count, interval(hits, count))
+    weights, robust = verdicts.weights, verdicts.worst_case()
+    return RobustReport(
+        clean=share(verdicts.clean, weights),
+        robust=share(robust, weights),
+        by_attack={name: share(hits, weights) for name, hits in verdicts.robust.items()},
+        samples=len(robust),
+        interval=share_interval(robust, weights),
+    )
 
 
 def robust_curve(
@@ -84,35 +91,49 @@ def robust_curve(
     """Robust accuracy at each eps. A sample broken at one eps counts as broken at all larger."""
     judge = Judge(at_strengths(attack, eps), seed, fast)
     verdicts = _measure(model, loader, judge, PixelScale.given(normalization, bounds), max_samples)
-    shares = [int(robust.sum()) / len(robust) for robust in falling(verdicts).values()]
+    shares = [share(robust, verdicts.weights) for robust in falling(verdicts).values()]
     return dict(zip(sorted(set(eps)), shares, strict=True))
+
+
+def find_faults(
+    model: Classifier, loader: Iterable, *, normalization: Any = None, bounds: Bounds | None = None
+) -> list[str]:
+    """All that stands between a model with its loader's first batch and a true figure.
+
+    Training and measuring make the same examination, and raise `Unfit` with these faults.
+    """
+    try:
+        with seeded(0, torch.device("cpu")):
+            scorer, rows = next(_scored(model, loader, PixelScale.given(normalization, bounds)))
+            Judge(named(None)).examine(scorer, rows)
+    except Unfit as error:
+        return error.faults
+    return []
 
 
 def _measure(
     model: Classifier, loader: Iterable, judge: Judge, scale: PixelScale | None, limit: int | None
 ) -> Verdicts:
-    net = model if isinstance(model, nn.Module) else _Function(model)
-    scale = scale or pixel_scale(getattr(loader, "dataset", None))
-    weight = next(chain(net.parameters(), net.buffers()), None)
-    pool = Pool(check_limit("max_samples", limit), judge.seed)
-
-    def pooled() -> Iterator[Rows]:
-        for x, y, *rest in loader:
-            if has_many_heads(net) and not rest:
-                raise ValueError("A multi-head model needs batches of (x, y, task label).")
-            if y.shape != x.shape[:1]:
-                raise ValueError(f"Labels have shape {tuple(y.shape)}; give one class a row.")
-            device = x.device if weight is None else weight.device
-            x, y = x.to(device), y.to(device).long()
-            heads = rest[-1].to(device) if has_many_heads(net) else torch.zeros_like(y)
-            yield from pool.add(Rows(scale.to(device).undo(x), y, heads))
-        yield from pool.drain()
-
+    pool, parts = Pool(check_limit("max_samples", limit), judge.seed), []
     with seeded(judge.seed, torch.device("cpu")):  # a DataLoader draws from the global generator
-        parts = [judge(Scorer(net, scale), rows) for rows in pooled()]
-    if not parts:
+        for scorer, rows in _scored(model, loader, scale):
+            parts += [judge(scorer, full) for full in pool.add(rows)]
+        parts += [judge(scorer, rest) for rest in pool.drain()]
+    return pool.weighted(Verdicts.join(parts))
+
+
+def _scored(
+    model: Classifier, loader: Iterable, scale: PixelScale | None
+) -> Iterator[tuple[Scorer, Rows]]:
+    """Each batch as pixels, with the one scorer that takes them."""
+    net, scorer = model if isinstance(model, nn.Module) else _Function(model), None
+    for rows in filter(len, (rows_of(batch, net) for batch in loader)):
+        scorer = scorer or Scorer(
+            net, fitted_scale(scale, getattr(loader, "dataset", None), rows.x)
+        )
+        yield scorer, replace(rows, x=scorer.scale.undo(rows.x.clone()))  # a loader may reuse it
+    if scorer is None:
         raise ValueError("The loader gave no samples, so there is no accuracy to measure.")
-    return Verdicts.join(parts)
 
 
 class _Function(nn.Module):

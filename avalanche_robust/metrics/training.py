@@ -11,7 +11,7 @@ from torchvision.utils import make_grid
 from avalanche_robust.metrics.measurement import metric_value
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
 from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
-from avalanche_robust.plugins.step import find_plugins
+from avalanche_robust.plugins.recipe import find_plugins
 
 
 def boundary_metrics() -> list[PluginMetric]:

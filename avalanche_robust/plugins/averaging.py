@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_robust.bridge.scorer import Scorer
+from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.step import StepPlugin
 
 STATISTICS = ("running_mean", "running_var")
@@ -20,7 +20,6 @@ class WeightAveragingPlugin(StepPlugin):
     """
 
     def __init__(self, power: float = 2.0) -> None:
-        super().__init__()
         if not power >= 0:
             raise ValueError(f"power is {power}; it must be 0 or more.")
         self.power = power
@@ -31,13 +30,13 @@ class WeightAveragingPlugin(StepPlugin):
         if strategy.clock.train_exp_epochs == 0:
             self._averages, self._steps = [], 0
 
-    def end_step(self, model: nn.Module) -> None:
-        weights = _weights(model)
+    def observe(self, step: Step) -> None:
+        weights = _weights(step.model)
         self._averages = self._averages or [weight.clone() for weight in weights]
         self._steps += 1
         torch._foreach_lerp_(self._averages, weights, (self.power + 1) / (self.power + self._steps))
 
-    def end_epoch(self, strategy: Any, scorer: Scorer) -> None:
+    def end_epoch(self, strategy: Any) -> None:
         if self._averages and strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
             torch._foreach_copy_(_weights(strategy.model), self._averages)
             self._averages = []

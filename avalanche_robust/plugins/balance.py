@@ -2,23 +2,31 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from avalanche_robust.bridge.scorer import has_many_heads
 from avalanche_robust.bridge.stages import Stages
 from avalanche_robust.method.balance import ClassPrior
-from avalanche_robust.plugins.step import Step, StepPlugin
+from avalanche_robust.method.step import Step
+from avalanche_robust.plugins.step import StepPlugin
 
 
 class ClassBalancePlugin(StepPlugin):
     """Trains on logits + log class count; attacks and predictions use the raw logits."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._priors: list[ClassPrior] = []
+    prior: ClassPrior | None = None
 
     def begin_stage(self, strategy: Any, stages: Stages) -> None:
-        # Separate heads do not compete. Mixed rows, half old and half new, have their own prior.
-        self._priors = [] if has_many_heads(strategy.model) else [ClassPrior(), ClassPrior()]
+        self.prior = None if has_many_heads(strategy.model) else ClassPrior()  # heads don't compete
 
-    def adjust(self, step: Step) -> None:
-        for group, prior in zip(step.attacked, self._priors, strict=False):
-            group.offsets = prior.offsets_after(group.rows.softened(group.logits.shape[1]).y)
+    def logit_offsets(self, step: Step) -> Tensor | None:
+        if self.prior is None:
+            return None
+        return self.prior.offsets(step.clean.rows.softened(step.classes).y)
+
+    def observe(self, step: Step) -> None:
+        if self.prior:
+            self.prior.count(step.clean.rows.softened(step.classes).y)
+
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        state["prior"] = next(iter(state.pop("_priors")), None)

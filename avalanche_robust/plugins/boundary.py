@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.bridge.stages import LONGEST_ONLINE_STAGE, Stages, is_online
 from avalanche_robust.method.boundary import NEW, OLD, BoundarySet
 from avalanche_robust.method.rows import Rows, join
+from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.step import StepPlugin
 
 POOLS = 4  # old and new, for this epoch and the next
@@ -21,8 +20,9 @@ class BoundaryTrackingPlugin(StepPlugin):
     only_fooled: False keeps every sample, which is what plain Mixup draws from.
     """
 
+    _has_met = False
+
     def __init__(self, *, max_megabytes: float = 256, only_fooled: bool = True) -> None:
-        super().__init__()
         if not max_megabytes > 0:
             raise ValueError(f"max_megabytes is {max_megabytes}; it must be above 0.")
         self.max_megabytes = max_megabytes
@@ -42,7 +42,7 @@ class BoundaryTrackingPlugin(StepPlugin):
         return join(self.boundary.current.side(OLD), self.boundary.current.side(NEW))
 
     def begin_stage(self, strategy: Any, stages: Stages) -> None:
-        self.boundary, self._stages = None, stages
+        self.boundary, self._stages, self._has_met = None, stages, False
 
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         online = is_online(strategy.experience)
@@ -52,19 +52,32 @@ class BoundaryTrackingPlugin(StepPlugin):
         affordable = int(self.max_megabytes * 2**20 / POOLS / like.x[0].nbytes)
         return BoundarySet(like, max(1, min(affordable, expected_rows)))
 
-    def meet(self, clean: Rows) -> None:
+    def meet(self, step: Step) -> BoundarySet:
+        """The boundary set. In a stage's first epoch, it has now met this step's samples too."""
+        clean = step.clean.rows
         if self.boundary is None:
             self.boundary = self.make_boundary(clean, self._expected_rows)
-        self.boundary.meet(clean, self._stages.is_old(clean))
+        if not self._has_met:
+            self.boundary.meet(clean, self._stages.is_old(clean))
+            self._has_met = True
+        return self.boundary
 
-    def judge(self, clean: Rows, adversarial_logits: Tensor) -> None:
-        assert self.boundary is not None
-        fooled = adversarial_logits.argmax(dim=1) != clean.y
-        keep = fooled if self.only_fooled else torch.ones_like(fooled)
-        self.boundary.judge(clean, self._stages.is_old(clean), keep)
-        self._judged += len(clean)
+    def extra_rows(self, step: Step) -> None:
+        self.meet(step)
 
-    def end_epoch(self, strategy: Any, scorer: Scorer) -> None:
+    def observe(self, step: Step) -> None:
+        boundary, self._has_met = self.meet(step), False
+        judged = [(step.clean.rows, step.adversarial.logits)]
+        for group in step.replayed:
+            boundary.meet(group.rows, self._stages.is_old(group.rows))
+            judged.append((group.rows, group.logits))
+        for clean, logits in judged:
+            fooled = logits.argmax(dim=1) != clean.labels
+            keep = fooled if self.only_fooled else torch.ones_like(fooled)
+            boundary.judge(clean, self._stages.is_old(clean), keep)
+            self._judged += len(clean)
+
+    def end_epoch(self, strategy: Any) -> None:
         if self.boundary is not None:
             self.size = int(self.boundary.upcoming.counts.sum())
             self.rows_seen, self._judged = self._judged, 0

@@ -4,24 +4,34 @@ from collections import defaultdict
 from typing import Any
 
 from avalanche.training.storage_policy import ExemplarsBuffer
+from torch import Tensor, nn
 
-from avalanche_robust.bridge.features import extract_features
-from avalanche_robust.bridge.stages import class_keys
+from avalanche_robust.bridge.features import extract_features, layer_name
+from avalanche_robust.bridge.stages import check_targets, class_keys
 from avalanche_robust.method.herding import herding_order, quotas
 from avalanche_robust.method.rows import ClassKey
+from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
+from avalanche_robust.plugins.recipe import find_plugins
+from avalanche_robust.plugins.state import Versioned
 
 
-class HerdingBuffer(ExemplarsBuffer):
+class HerdingBuffer(Versioned, ExemplarsBuffer):
     """`max_size` samples in all, shared equally by the classes seen and chosen by herding.
 
     Each class's samples stand in order of priority, so a shrinking quota keeps the head. A class
     that comes back is herded anew from its kept and its new samples.
+
+    Args:
+        max_size: How many samples it holds.
+        features: As for `AdversarialTrainingPlugin`, whose choice it follows by default.
     """
 
     buffer: Any
+    features: str | nn.Module | None = None
 
-    def __init__(self, max_size: int) -> None:
+    def __init__(self, max_size: int, *, features: str | nn.Module | None = None) -> None:
         super().__init__(checked_size(max_size))
+        self.features = features
         self.positions: dict[ClassKey, list[int]] = {}  # of each class's samples in `buffer`
 
     def update(self, strategy: Any, **kwargs: Any) -> None:
@@ -32,7 +42,7 @@ class HerdingBuffer(ExemplarsBuffer):
 
     def update_from_dataset(self, agent: Any, dataset: Any) -> None:
         arrivals = defaultdict(list)
-        for position, key in enumerate(class_keys(dataset, agent.model), start=len(self.buffer)):
+        for position, key in enumerate(class_keys(dataset, agent), start=len(self.buffer)):
             arrivals[key].append(position)
         data = self.buffer.concat(dataset) if len(self.buffer) else dataset
         candidates = self.positions | {
@@ -46,7 +56,7 @@ class HerdingBuffer(ExemplarsBuffer):
 
     def priorities(self, agent: Any, samples: Any, count: int) -> list[int]:
         """The best `count` of one class's samples, best first."""
-        return herding_order(extract_features(agent.model, samples), count)
+        return herding_order(features_of(agent, samples, self.features), count)
 
     def resize(self, strategy: Any, new_size: int) -> None:
         self.max_size = checked_size(new_size)
@@ -64,6 +74,15 @@ class HerdingBuffer(ExemplarsBuffer):
             self.positions[key] = list(range(len(kept), len(kept) + quota))
             kept += candidates[key][:quota]
         self.buffer = data.subset(kept)
+
+
+def features_of(agent: Any, samples: Any, layer: str | nn.Module | None = None) -> Tensor:
+    """From `layer`, or else from where the agent's adversarial plugin takes its features."""
+    for plugin in find_plugins(agent, AdversarialTrainingPlugin) if layer is None else ():
+        layer = plugin.features
+    features, labels = extract_features(agent, samples, layer_name(agent.model, layer))
+    check_targets([label for _, label in class_keys(samples, agent)], labels.tolist())
+    return features
 
 
 def checked_size(size: int) -> int:

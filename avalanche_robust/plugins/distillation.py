@@ -1,25 +1,31 @@
 """Distilling the model of the last stage."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from avalanche_robust.bridge.features import HeadInputs
-from avalanche_robust.bridge.scorer import Scorer
+from avalanche_robust.bridge.features import FeatureLayer, feature_layer
+from avalanche_robust.bridge.scorer import Index, Scorer
 from avalanche_robust.bridge.stages import Stages
 from avalanche_robust.fast.frozen import FastPath, FrozenModel
 from avalanche_robust.fast.twin import independent_copy
 from avalanche_robust.method.losses import distillation, feature_distance
-from avalanche_robust.method.rows import ClassKey, join
+from avalanche_robust.method.rows import ClassKey, Rows, join
+from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
-from avalanche_robust.plugins.step import Step, StepPlugin, find_plugins
+from avalanche_robust.plugins.recipe import find_plugins
+from avalanche_robust.plugins.state import Versioned
+from avalanche_robust.plugins.step import StepPlugin
 
 CLEAN_TEACHER_WEIGHT = 3.0
 
 
-class Teacher:
+class Teacher(Versioned):
     """A frozen copy of a model, and the classes that each of its heads has learnt."""
+
+    transient = ("_frozen", "_layer")
 
     def __init__(self, scorer: Scorer, classes: set[ClassKey], fast: bool) -> None:
         self.scorer: Any = independent_copy(scorer)
@@ -29,26 +35,41 @@ class Teacher:
             for head in {head for head, _ in classes}
         }
         self._fast = fast
-        self._frozen: dict[int, FrozenModel] = {}
+        self._frozen: dict[int, FrozenModel] | None = None
+        self._layer: FeatureLayer | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_frozen": {}}  # large, and made again when needed
+    def logits(self, rows: Rows) -> Tensor:
+        """The logits of the classes that it has learnt, for rows of one head."""
+        with torch.no_grad():
+            scorer, _ = next(self.scorer.by_head(rows))
+            self._frozen = self._frozen or {}
+            if scorer.task not in self._frozen or rows.extras:
+                self._frozen[scorer.task] = FastPath(self._fast).freeze(scorer, rows.x)
+            return self._frozen[scorer.task](rows.x)[:, self.classes[scorer.task]]
 
-    @torch.no_grad()
-    def __call__(self, scorer: Scorer, x: Tensor) -> Tensor:
-        """The old classes' logits from `scorer`, which is one of `self.scorer.by_head`."""
-        if scorer.task not in self._frozen:
-            self._frozen[scorer.task] = FastPath(self._fast).freeze(scorer, x)
-        return self._frozen[scorer.task](x)[:, self.classes[scorer.task]]
+    def logits_and_features(self, rows: Rows, named: str | None) -> tuple[Tensor, Tensor]:
+        self._layer = layer = self._layer or feature_layer(self.scorer, rows[:2], named)
+        with layer.watched(self.scorer.model) as seen:
+            logits = self.logits(rows)
+        return logits, layer.features(seen, logits, rows.heads)
+
+    def teach(self, rows: Rows, logits: Tensor, loss: Callable[[Tensor, Index], Tensor]) -> Tensor:
+        """`loss(the student's old logits, index)` for each head's rows; 0 for a new head."""
+
+        def one_head(scorer: Scorer, index: Index) -> Tensor:
+            student = logits[index]
+            if scorer.task not in self.classes:
+                return student.new_zeros(len(student))
+            return loss(student[:, self.classes[scorer.task]], index)
+
+        return self.scorer.gather(rows, one_head)
 
 
 class TeacherPlugin(StepPlugin):
-    """Keeps `teacher`: the model as the last stage left it, or None in the first."""
+    """A part that keeps `teacher`: the model as the last stage left it, or None in the first."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.teacher: Teacher | None = None
-        self._student: Scorer | None = None
+    teacher: Teacher | None = None
+    _student: Scorer | None = None
 
     def begin_stage(self, strategy: Any, stages: Stages) -> None:
         # Copied only now, after early stopping or the user has put the best weights back.
@@ -57,15 +78,15 @@ class TeacherPlugin(StepPlugin):
             fast = find_plugins(strategy, AdversarialTrainingPlugin)[0].fast
             self.teacher = Teacher(self._student, stages.earlier, fast)
 
-    def end_epoch(self, strategy: Any, scorer: Scorer) -> None:
-        self._student = scorer
+    def end_epoch(self, strategy: Any) -> None:
+        attacker = find_plugins(strategy, AdversarialTrainingPlugin)[0].attacker
+        self._student = getattr(attacker, "scorer", self._student)
 
 
 class DistillationPlugin(TeacherPlugin):
     """Adds cross-entropy against the teacher's softmax over the old classes, on the same rows."""
 
     def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
-        super().__init__()
         if not (weight >= 0 and temperature > 0):
             raise ValueError(
                 f"Distillation has weight {weight} and temperature {temperature}; the weight must "
@@ -85,14 +106,10 @@ class DistillationPlugin(TeacherPlugin):
         rows = join(*(group.rows.unlabelled() for group in groups))
         logits = torch.cat([group.logits for group in groups])
 
-        def one_head(scorer: Scorer, index: Tensor | slice) -> Tensor:
-            student = logits[index]
-            if scorer.task not in teacher.classes:
-                return student.new_zeros(len(student))
-            old_logits = student[:, teacher.classes[scorer.task]]
-            return distillation(old_logits, teacher(scorer, rows.x[index]), self.temperature)
+        def taught(student: Tensor, index: Index) -> Tensor:
+            return distillation(student, teacher.logits(rows[index]), self.temperature)
 
-        losses = teacher.scorer.gather(rows.heads, one_head).split([len(g.rows) for g in groups])
+        losses = teacher.teach(rows, logits, taught).split([len(g.rows) for g in groups])
         means = [group.weight * loss.mean() for group, loss in zip(groups, losses, strict=True)]
         return self.weight * torch.stack(means).sum()
 
@@ -101,10 +118,8 @@ class CleanDistillationPlugin(DistillationPlugin):
     """Teaches the model to see in an attacked image what the teacher sees in the clean one.
 
     weight: of the cross-entropy against the teacher's softmax over the old classes.
-    feature_weight: of the cosine distance between the inputs of their last linear layers.
+    feature_weight: of the cosine distance between their features.
     """
-
-    needs_features = True
 
     def __init__(
         self,
@@ -118,6 +133,10 @@ class CleanDistillationPlugin(DistillationPlugin):
         self.feature_weight = feature_weight
 
     @property
+    def needs_features(self) -> bool:  # type: ignore[override]
+        return self.feature_weight > 0
+
+    @property
     def teaches(self) -> bool:
         return self.weight > 0 or self.feature_weight > 0
 
@@ -126,16 +145,16 @@ class CleanDistillationPlugin(DistillationPlugin):
             return None
         clean, student = step.clean.rows, step.adversarial
 
-        def one_head(scorer: Scorer, index: Tensor | slice) -> Tensor:
-            logits = student.logits[index]
-            if scorer.task not in teacher.classes:
-                return logits.new_zeros(len(logits))
-            with HeadInputs(scorer, scorer.is_multi_head) as taken:
-                taught = teacher(scorer, clean.x[index])
-            old_logits = logits[:, teacher.classes[scorer.task]]
-            loss = self.weight * distillation(old_logits, taught, self.temperature)
-            if student.features is None or (features := taken.features(len(logits))) is None:
+        def taught(old_logits: Tensor, index: Index) -> Tensor:
+            if not self.needs_features:
+                logits = teacher.logits(clean[index])
+                return self.weight * distillation(old_logits, logits, self.temperature)
+            logits, features = teacher.logits_and_features(clean[index], step.attacker.features)
+            loss = self.weight * distillation(old_logits, logits, self.temperature)
+            if features is logits:  # TorchScript
                 return loss
-            return loss + self.feature_weight * feature_distance(student.features[index], features)
+            # A model that grows, as DER does, keeps its old features first.
+            own = student.features[index][:, : features.shape[1]]
+            return loss + self.feature_weight * feature_distance(own, features)
 
-        return teacher.scorer.gather(clean.heads, one_head).mean()
+        return teacher.teach(clean, student.logits, taught).mean()

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
-from torch.nn.functional import one_hot
 
 from avalanche_robust.bridge.stages import Stages
 from avalanche_robust.method.losses import divergence
+from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.distillation import TeacherPlugin
-from avalanche_robust.plugins.step import Step
 
 
 class FLAIRPlugin(TeacherPlugin):
@@ -30,14 +29,13 @@ class FLAIRPlugin(TeacherPlugin):
 
     def loss(self, step: Step) -> Tensor:
         rows, logits = step.adversarial.rows, step.adversarial.logits
-        labels = one_hot(rows.y, logits.shape[1]).to(logits)
+        labels = rows.softened(step.classes).y.to(logits)
         learning = bce(logits[:, self._new], labels[:, self._new])
         if (teacher := self.teacher) is None:
             return learning
         old = teacher.classes[0]
         old_share = len(old) / (len(old) + len(self._new))
-        taught = teacher(teacher.scorer, rows.x)
-        taught_clean = teacher(teacher.scorer, step.clean.rows.x)
+        taught, taught_clean = teacher.logits(rows), teacher.logits(step.clean.rows)
         keeping = bce(logits[:, old], taught.sigmoid())
         flatness = divergence((logits - step.clean.logits)[:, old], taught - taught_clean).mean()
         return (1 - old_share) * learning + self.alpha * old_share * keeping + self.beta * flatness

@@ -10,11 +10,13 @@ from avalanche.models import NCMClassifier
 from avalanche.training import plugins
 from avalanche.training.storage_policy import ExemplarsBuffer
 
-from avalanche_robust.bridge.features import extract_features
 from avalanche_robust.bridge.stages import Stages, class_keys, is_online
+from avalanche_robust.bridge.traits import Traits
+from avalanche_robust.fast.twin import unwrapped
 from avalanche_robust.method.herding import class_mean
-from avalanche_robust.plugins.buffer import HerdingBuffer
-from avalanche_robust.plugins.step import StepPlugin, find_plugins
+from avalanche_robust.plugins.buffer import HerdingBuffer, features_of
+from avalanche_robust.plugins.recipe import find_plugins
+from avalanche_robust.plugins.step import StepPlugin
 
 MEAN_UPDATERS = (plugins.CurrentDataNCMUpdate, plugins.MemoryNCMUpdate, plugins.NCMOracle)
 
@@ -25,12 +27,17 @@ class MemoryPlugin(StepPlugin):
     If the model predicts with an `NCMClassifier`, the class means come from the buffer too.
     """
 
-    def __init__(self, storage_policy: ExemplarsBuffer | None = None) -> None:
-        super().__init__()
-        self.storage_policy = HerdingBuffer(2000) if storage_policy is None else storage_policy
+    robust_traits = Traits(has_memory=True)
+    owns_buffer = False
+
+    def __init__(self, storage_policy: ExemplarsBuffer | None = None, size: int = 2000) -> None:
+        self.owns_buffer = storage_policy is None
+        self.storage_policy = HerdingBuffer(size) if storage_policy is None else storage_policy
         self._pending: list[Any] = []  # the experiences of an online stage that is still open
 
     def begin_stage(self, strategy: Any, stages: Stages) -> None:
+        if self.owns_buffer and stages.index == 0:
+            self.storage_policy = HerdingBuffer(self.storage_policy.max_size)
         if self._pending and stages.index > 0:
             self._store(strategy, concat_datasets(self._pending))
         self._pending = []
@@ -60,16 +67,23 @@ class MemoryPlugin(StepPlugin):
         self.storage_policy.post_adapt(strategy, DatasetExperience(dataset=dataset))
 
     def _set_class_means(self, strategy: Any) -> None:
-        head = getattr(strategy.model, "eval_classifier", None)
+        model = unwrapped(strategy.model)
+        head = getattr(model, "eval_classifier", None)
         if not isinstance(head, NCMClassifier) or find_plugins(strategy, MEAN_UPDATERS):
             return
-        stores = [data for data in (self.storage_policy.buffer, *self._pending) if len(data)]
+        buffer = self.storage_policy
+        stores = [data for data in (buffer.buffer, *self._pending) if len(data)]
         if not stores:
             raise ValueError("A nearest-mean head needs exemplars, but the memory's size is 0.")
         data = concat_datasets(stores)
-        features = extract_features(strategy.model, data)
+        features = features_of(strategy, data, getattr(model, "train_classifier", None))
         members = defaultdict(list)
-        for position, (_, label) in enumerate(class_keys(data, strategy.model)):
+        for position, (_, label) in enumerate(class_keys(data, strategy)):
             members[label].append(position)
+        if empty := [y for (_, y), kept in getattr(buffer, "positions", {}).items() if not kept]:
+            raise ValueError(
+                f"A memory of {buffer.max_size} has no exemplar of {len(empty)} classes, so the "
+                "nearest-mean head could never predict them. Give it at least one for each class."
+            )
         mean = class_mean if head.normalize else lambda rows: rows.mean(dim=0)
         head.replace_class_means_dict({y: mean(features[rows]) for y, rows in members.items()})

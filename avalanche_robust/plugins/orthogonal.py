@@ -7,9 +7,10 @@ from avalanche.core import SupervisedPlugin
 from torch import Tensor
 
 from avalanche_robust.method.orthogonal import even_step
+from avalanche_robust.plugins.state import Versioned
 
 
-class OrthogonalStepsPlugin(SupervisedPlugin):
+class OrthogonalStepsPlugin(Versioned, SupervisedPlugin):
     """Gives each 2-D convolution's update Muon's direction, and keeps the optimizer's length.
 
     So the optimizer, its rate and its schedule need no change.

@@ -1,46 +1,33 @@
-"""What the parts of a method see of a training step, and how they take part in it."""
+"""The base of every part of a method."""
 
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
-from torch import Tensor, nn
+from torch import Tensor
 
-from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.bridge.stages import Stages
-from avalanche_robust.bridge.traits import Traits
+from avalanche_robust.method.losses import soft_cross_entropy
 from avalanche_robust.method.rows import Rows
+from avalanche_robust.method.step import Step
+from avalanche_robust.plugins.recipe import all_plugins
+from avalanche_robust.plugins.state import Versioned
 
 
-@dataclass
-class Group:
-    """Rows that went through the model, and what counts of their loss."""
+class StepPlugin(Versioned, SupervisedPlugin):
+    """A part of a method. Override the hooks that you need, and any callback of Avalanche's.
 
-    rows: Rows
-    weight: float = 1.0
-    logits: Tensor = field(init=False)
-    features: Tensor | None = None  # what the head classified, if a part asks and the model tells
-    offsets: Tensor | None = None  # added to the logits in the classification loss only
+    List it beside a plugin that attacks. In each step, the hooks run in the order below.
 
+    Attributes:
+        needs_clean_logits: The forward pass scores `step.clean` too.
+        needs_features: Each scored group gets its `features`.
+        criterion_on_clean: The strategy's own loss sees the clean samples, as in TRADES.
+        extra_weight: The factor on all losses of this part's `extra_rows`.
+    """
 
-@dataclass
-class Step:
-    """`clean` has logits only if some part asks for them; `mixed` rows are adversarial."""
-
-    clean: Group
-    adversarial: Group
-    mixed: Group | None
-
-    @property
-    def attacked(self) -> list[Group]:
-        return [self.adversarial, self.mixed] if self.mixed else [self.adversarial]
-
-
-class StepPlugin(SupervisedPlugin):
-    """A part of a method. The `AdversarialTrainingPlugin` beside it calls these hooks, in order."""
-
-    needs_clean_logits = False
-    needs_features = False
+    needs_clean_logits = needs_features = criterion_on_clean = False
+    extra_weight = 1.0
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         if not any(getattr(plugin, "drives_steps", False) for plugin in all_plugins(strategy)):
@@ -52,89 +39,31 @@ class StepPlugin(SupervisedPlugin):
     def begin_stage(self, strategy: Any, stages: Stages) -> None:
         """A stage opens. At `stages.index == 0`, forget any earlier run."""
 
-    def meet(self, clean: Rows) -> None:
-        """These rows are about to be attacked."""
-
-    def mixed_rows(self, classes: int) -> Group | None:
-        """Further rows to attack and train on, with weights over `classes` for labels."""
+    def extra_rows(self, step: Step) -> Rows | tuple[Tensor, Tensor] | None:
+        """Further pixels and labels to attack and score. They come back as `step.extra[self]`."""
         return None
 
-    def judge(self, clean: Rows, adversarial_logits: Tensor) -> None:
-        """These rows were attacked, with this result."""
+    def attack_labels(self, step: Step) -> Tensor | None:
+        """Labels or class weights whose loss the attack climbs, in place of the batch's own."""
+        return None
 
-    def adjust(self, step: Step) -> None:
-        """The logits are in, and no loss is computed yet."""
+    def around_update(self, step: Step) -> AbstractContextManager:
+        """A context from the attack until after the backward pass. It may call `step.loss()`."""
+        return nullcontext()
+
+    def logit_offsets(self, step: Step) -> Tensor | None:
+        """Added to the logits for the strategy's own loss. It may run twice, so keep it pure."""
+        return None
 
     def loss(self, step: Step) -> Tensor | None:
-        return None
+        """A term of the loss; by default, the cross-entropy of `extra_rows`. Keep it pure too."""
+        if (extra := step.extra.get(self)) is None:
+            return None
+        labels = extra.rows.softened(step.classes).y
+        return extra.weight * soft_cross_entropy(extra.logits, labels).mean()
 
-    def end_step(self, model: nn.Module) -> None:
-        """The strategy and all its plugins have updated the weights."""
+    def observe(self, step: Step) -> None:
+        """Once, after the update: the place to count and remember."""
 
-    def end_epoch(self, strategy: Any, scorer: Scorer) -> None:
-        """Unlike `after_training_epoch`, this comes before any other plugin's turn."""
-
-
-class PluginGroup(SupervisedPlugin):
-    """A method made of parts, which it chooses once it has seen the strategy."""
-
-    drives_steps = True
-    robust_traits = Traits()  # a buffer that it holds in reserve is not the strategy's memory
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.parts: list[Any] = []
-
-    def assemble(self, strategy: Any) -> list[Any]:
-        raise NotImplementedError
-
-    def before_training(self, strategy: Any, **kwargs: Any) -> None:
-        groups = [type(p).__name__ for p in strategy.plugins if isinstance(p, PluginGroup)]
-        if len(groups) > 1:
-            raise ValueError(f"{' and '.join(groups)} are each a whole method; list only one.")
-        if not self.parts or strategy.clock.train_exp_counter == 0:
-            self.parts = []
-            self.parts = self.assemble(strategy)
-        self._relay("before_training", strategy, kwargs)
-
-    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("before_train_dataset_adaptation", strategy, kwargs)
-
-    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("after_train_dataset_adaptation", strategy, kwargs)
-
-    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("before_training_epoch", strategy, kwargs)
-
-    def before_update(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("before_update", strategy, kwargs)
-
-    def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("after_update", strategy, kwargs)
-
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("after_training_exp", strategy, kwargs)
-
-    def before_eval(self, strategy: Any, **kwargs: Any) -> None:
-        self._relay("before_eval", strategy, kwargs)
-
-    def _relay(self, event: str, strategy: Any, options: dict[str, Any]) -> None:
-        for part in self.parts:
-            getattr(part, event)(strategy, **options)
-
-
-def all_plugins(strategy: Any) -> list[Any]:
-    """The strategy's plugins, and the parts of each group among them."""
-    return [
-        part
-        for plugin in strategy.plugins
-        for part in (plugin, *(plugin.parts if isinstance(plugin, PluginGroup) else ()))
-    ]
-
-
-def find_plugins(strategy: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    return [plugin for plugin in all_plugins(strategy) if isinstance(plugin, kind)]
-
-
-def lacks(strategy: Any, kind: type) -> bool:
-    return not find_plugins(strategy, kind)
+    def end_epoch(self, strategy: Any) -> None:
+        """Like `after_training_epoch`, but before any other plugin's turn."""

@@ -3,16 +3,18 @@
 from typing import Any
 
 from avalanche.training.storage_policy import ExemplarsBuffer
+from torch import nn
 
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.attacks.threat import Attack
-from avalanche_robust.method.objectives import Objective
 from avalanche_robust.method.pixels import Bounds
 from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
 from avalanche_robust.plugins.distillation import DistillationPlugin
+from avalanche_robust.plugins.memory import MemoryPlugin
 from avalanche_robust.plugins.mixing import MixingPlugin
+from avalanche_robust.plugins.recipe import find_plugins
 from avalanche_robust.plugins.rehearsal import RobustRehearsal
-from avalanche_robust.plugins.step import lacks
+from avalanche_robust.plugins.step import StepPlugin
 
 
 class TABAPlugin(RobustRehearsal):
@@ -30,7 +32,7 @@ class TABAPlugin(RobustRehearsal):
     distillation_weight, temperature: of the distillation, where the strategy has none.
     balance: whether to train on logits + log class count. By default it does so if it brings the
         memory and the model predicts with the head that it trains.
-    objective, normalization, bounds, fast: as for `AdversarialTrainingPlugin`.
+    objective, normalization, bounds, features, fast: as for `AdversarialTrainingPlugin`.
     """
 
     def __init__(
@@ -47,29 +49,35 @@ class TABAPlugin(RobustRehearsal):
         distillation_weight: float = 1.0,
         temperature: float = 2.0,
         balance: bool | None = None,
-        objective: Objective | None = None,
+        objective: StepPlugin | None = None,
         normalization: Any = None,
         bounds: Bounds | None = None,
+        features: str | nn.Module | None = None,
         fast: bool = True,
     ) -> None:
         super().__init__(
-            attack,
             PGD(),
-            mem_size,
-            storage_policy,
-            DistillationPlugin(distillation_weight, temperature),
+            MemoryPlugin(storage_policy, mem_size),
             balance,
-            objective,
-            normalization,
-            bounds,
-            fast,
+            DistillationPlugin(distillation_weight, temperature),
+            attack=attack,
+            objective=objective,
+            normalization=normalization,
+            bounds=bounds,
+            features=features,
+            fast=fast,
         )
         self.mixing = MixingPlugin(mixed_rows, mix_weight, boundary_only, task_aware, lam_range)
+        self.parts += [BoundaryTrackingPlugin(only_fooled=boundary_only), self.mixing]
 
-    def assemble(self, strategy: Any) -> list[Any]:
-        parts = super().assemble(strategy)
-        if self.mixing.rows != 0 and lacks(strategy, MixingPlugin):
-            if self.mixing.tracker_in(strategy) is None:
-                parts.append(BoundaryTrackingPlugin(only_fooled=self.mixing.boundary_only))
-            parts.append(self.mixing)
-        return parts
+    def needs(self, part: Any, strategy: Any) -> bool:
+        mixes = self.mixing.rows != 0 and not find_plugins(strategy, MixingPlugin)
+        if isinstance(part, BoundaryTrackingPlugin):
+            return mixes and self.mixing.tracker_in(strategy) is None
+        return mixes if part is self.mixing else super().needs(part, strategy)
+
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        super()._upgrade(state)
+        if not state["_has_chosen"]:
+            tracker = BoundaryTrackingPlugin(only_fooled=state["mixing"].boundary_only)
+            state["parts"] += [tracker, state["mixing"]]

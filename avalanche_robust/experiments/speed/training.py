@@ -23,7 +23,7 @@ from avalanche_robust.fast.frozen import has_bf16
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
 from avalanche_robust.plugins.boundary import BoundaryTrackingPlugin
 from avalanche_robust.plugins.mixing import MixingPlugin
-from avalanche_robust.plugins.step import find_plugins
+from avalanche_robust.plugins.recipe import find_plugins
 from avalanche_robust.plugins.taba import TABAPlugin
 
 PASSES = 17  # 7 steps forward and back to the input, and an update that costs 3
@@ -130,6 +130,6 @@ def _bookkeeping_timed(strategy: Any, spent: list[float]) -> ExitStack:
 
     stack = ExitStack()
     for part in find_plugins(strategy, (BoundaryTrackingPlugin, MixingPlugin)):
-        for name in ("meet", "judge", "mixed_rows", "end_epoch"):
+        for name in ("extra_rows", "observe", "end_epoch"):
             stack.enter_context(wrap(part, name, timed))
     return stack

@@ -1,0 +1,1 @@
+"""Examining a model before it is attacked: how to read it, and whether to believe it."""
