@@ -7,6 +7,8 @@ from .attacks.norms import Norm as Norm
 from .attacks.pgd import PGD as PGD
 from .attacks.torchattack import TorchAttack as TorchAttack
 from .bridge.traits import Traits as Traits
+from .checkpoints import load_checkpoint as load_checkpoint
+from .checkpoints import save_checkpoint as save_checkpoint
 from .checks.faults import Unfit as Unfit
 from .method.rows import Rows as Rows
 from .method.step import Group as Group

@@ -7,6 +7,8 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    "experiments.benchmark": "experiments.protocol.benchmark",
+    "experiments.boundary_exemplars": "experiments.methods.boundary_exemplars",
     "method.objectives": "plugins.objectives",
 }
 

@@ -49,7 +49,8 @@ def test_each_ablation_lacks_the_part_that_it_names():
         config = preset().config("best", 0).resolved(1000)
         setup = Setup(config, toy.conv_features(), (1, 8, 8), 10, torch.device("cpu"))
         strategy = method(setup)
-        return {type(part).__name__ for part in strategy.plugins[0].assemble(strategy)}
+        strategy.plugins[0].before_training(strategy)
+        return {type(part).__name__ for part in strategy.plugins[0].parts}
 
     methods = runpy.run_path(str(ROOT / "examples" / "ablations.py"))
     missing = {

@@ -9,20 +9,18 @@ import sys
 import time
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 from avalanche_robust import MarginAttack, robust_accuracy
 from avalanche_robust.experiments import compare, evaluate, load_model, preset, run
-from avalanche_robust.experiments import folder as folder_module
-from avalanche_robust.experiments.benchmark import augmentation, held_out, stage_classes
-from avalanche_robust.experiments.boundary_exemplars import BoundaryExemplarBuffer
 from avalanche_robust.experiments.cli import main
 from avalanche_robust.experiments.data import load_data
-from avalanche_robust.experiments.folder import RunFolder
 from avalanche_robust.experiments.methods import METHODS
+from avalanche_robust.experiments.methods.boundary_exemplars import BoundaryExemplarBuffer
 from avalanche_robust.experiments.models import MODELS
+from avalanche_robust.experiments.protocol.benchmark import augmentation, held_out, stage_classes
+from avalanche_robust.experiments.store.folder import RunFolder
 from avalanche_robust.plugins.buffer import HerdingBuffer
 
 import toy
@@ -52,17 +50,13 @@ def dies(setup):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    (x, y), (x_test, y_test) = toy.digits(12), toy.digits(6, skip=100)
-    np.savez(folder / "toy.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
     (folder / "mine.py").write_text(USER_FILE)
     return folder
 
 
 @pytest.fixture(scope="module")
 def protocol(files):
-    sizes = {"stages": 3, "epochs": 2, "batch_size": 8, "mem_size": 18, "mixed_rows": 4}
-    attacks = {"eps": 0.05, "attack_steps": 1, "attacks": ("pgd",), "augment": "crop"}
-    return preset("cpu", str(files / "toy.npz"), model=f"{files}/mine.py:tiny", **sizes, **attacks)
+    return toy.protocol(files, model=f"{files}/mine.py:tiny")
 
 
 def figures(results):
@@ -88,11 +82,15 @@ def unbroken(protocol, tmp_path_factory):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns(method, protocol, tmp_path):
-    results = run(replace(protocol, epochs=3, augment="none").config(method, 0), tmp_path)
+    results = run(
+        replace(protocol, epochs=6, mem_size=36, augment="none").config(method, 0), tmp_path
+    )
     assert results == read(tmp_path) and results["finished"]
     seen = [stage["classes_seen"] for stage in results["stages"]]
     assert seen == ([6] if method == "joint" else [2, 4, 6])
-    assert results["stages"][0]["clean"] > 1 / seen[0]
+    assert all(stage["by_experience"]["clean"][-1] > 0.3 for stage in results["stages"])
+    if method.removesuffix("+at") not in ("naive", "ewc", "lwf") and not method.startswith("agem"):
+        assert results["stages"][-1]["clean"] > 0.5  # the last stage's classes alone give a third
     assert all(stage["robust"]["pgd"] <= stage["clean"] for stage in results["stages"])
     assert not list(tmp_path.glob("*.checkpoint"))
 
@@ -131,7 +129,7 @@ def test_the_command_writes_results_and_a_table(files, tmp_path, capsys):
         3,
         0.05,
     )
-    assert results["format"] == 1 and results["train_seconds"] > 0
+    assert results["format"] == 2 and results["train_seconds"] > 0
     assert results["environment"]["versions"]["torch"] in torch.__version__
     assert last["worst_case"] <= min(last["robust"]["pgd"], last["robust"]["margin"])
     assert f"{100 * last['robust']['margin']:.1f}" in capsys.readouterr().out.splitlines()[-2]
@@ -227,7 +225,7 @@ def test_a_stop_at_any_write_loses_nothing(protocol, unbroken, tmp_path, monkeyp
             os.ftruncate(descriptor, 3)
             raise Stop
 
-    monkeypatch.setattr(folder_module.os, "fsync", dying_sync)
+    monkeypatch.setattr(os, "fsync", dying_sync)
     for allowed in [0, 1, 2, 3, 4, 5, 6, 7]:  # noqa: B007
         synced.clear()
         try:
@@ -242,7 +240,8 @@ def test_a_killed_process_is_refused_while_it_lives_and_resumed_after(protocol, 
     config = protocol.config("taba", 0)
     script = f"""
 import pickle, time
-from avalanche_robust.experiments import run, stage
+from avalanche_robust.experiments import run
+from avalanche_robust.experiments.training import stage
 def slow(job, data):
     time.sleep(600 * job.index)
     return stage.train_stage(job, data)

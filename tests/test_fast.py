@@ -11,12 +11,12 @@ from torchvision.transforms import v2
 
 from avalanche_robust.bridge.resident import ResidentLoader, resident
 from avalanche_robust.bridge.scorer import Scorer
-from avalanche_robust.experiments.speed.nets import NETS
 from avalanche_robust.fast import batch_inner, frozen
 from avalanche_robust.fast.augment import CropAndFlip
 from avalanche_robust.fast.folding import foldable_pairs
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
 from avalanche_robust.method.pixels import PixelScale
+from benchmarks.nets import NETS
 
 import toy
 

@@ -1,7 +1,9 @@
 """A few digits as Avalanche benchmarks, and small models for them."""
 
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.models import BaseModel, MultiHeadClassifier, MultiTaskModule
@@ -12,9 +14,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torchvision.transforms import Normalize
 
+from avalanche_robust.experiments import preset
+
 MEAN, STD = 0.3, 0.4
 NORMALIZE = Normalize([MEAN], [STD])
 CLASSES = 6
+RELEASED = Path(__file__).parent / "released"
 
 
 @cache
@@ -103,3 +108,12 @@ def trained(*plugins, stream=None, **changes):
 
 def weights(model):
     return torch.cat([t.detach().flatten().float() for t in model.state_dict().values()])
+
+
+def protocol(folder, **changes):
+    """Three short stages of the digits, which are saved in `folder`."""
+    (x, y), (x_test, y_test) = digits(12), digits(6, skip=100)
+    np.savez(folder / "toy.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+    sizes = {"stages": 3, "epochs": 2, "batch_size": 8, "mem_size": 18, "mixed_rows": 4}
+    attacks = {"eps": 0.05, "attack_steps": 1, "attacks": ("pgd",), "augment": "crop"}
+    return preset("cpu", str(folder / "toy.npz"), **sizes | attacks | changes)

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from avalanche_robust.attacks.blackbox import random_search
+from avalanche_robust.attacks.blackbox import is_outdone
 from avalanche_robust.attacks.examined import attacking, likeliest
 from avalanche_robust.attacks.logits import (
     NAN_GRADIENT,
@@ -42,8 +42,7 @@ _ROUNDS = (
     _Round(targets=2, steps=20, closed=0.97, start="best", first_step=0.5, exact=True),
 )
 
-SPOT_CHECKED_ROWS, SPOT_CHECK_ROUNDS, CONFIRMING_ROWS = 12, 20, 32
-SUSPICIOUS_GAIN = 0.02  # of the clean margin, on average
+CONFIRMING_ROWS = 32
 MISLEADING_SHARE, FEWEST_BROKEN = 1 / 8, 3
 
 
@@ -97,7 +96,9 @@ class MarginAttack:
         doubted = search.unbroken & search.met_zero_gradient
         others = (search.unbroken & ~doubted).nonzero()[:, 0]
         others = others[torch.randperm(len(others), device=others.device)]
-        if len(others) and (model.reading.rough or search.is_outdone(others)):  # type: ignore[attr-defined]
+        is_rough = model.reading.rough  # type: ignore[attr-defined]
+        survivors = x[others], y[others], search.x_adv[others]
+        if len(others) and (is_rough or is_outdone(model, *survivors, search.ball)):
             sample, rest = others[:CONFIRMING_ROWS], others[CONFIRMING_ROWS:]
             broken = search.square(sample)
             if broken >= max(FEWEST_BROKEN, MISLEADING_SHARE * len(sample)):
@@ -196,14 +197,6 @@ class _Search:
         self.x_adv[batch], self.x_adv_margin[batch] = best[real], best_margin[real]
         self.reached[batch] = reached[real]
         self.met_zero_gradient[batch] |= (slope == 0).any(0)[real]
-
-    def is_outdone(self, survivors: Tensor) -> bool:
-        """Whether random changes to the best points found still raise their margins."""
-        rows = survivors[:SPOT_CHECKED_ROWS]
-        samples = self.x[rows], self.y[rows], self.x_adv[rows]
-        gain = random_search(self.model, *samples, self.ball, SPOT_CHECK_ROUNDS, self.batch_size)
-        shares = (gain - self.noise).clamp(min=0) / -self.clean[rows].amax(1)
-        return bool(shares.nan_to_num(0).clamp(max=1).mean() > SUSPICIOUS_GAIN)
 
     def square(self, rows: Tensor) -> int:
         """Hand these rows to the Square search, and count those that it breaks."""

@@ -50,7 +50,7 @@ class CleanRowAlarm:
 
     def watch(self, scorer: Scorer, names: list[str]) -> None:
         self._scorer = scorer
-        self._doors |= {scorer.model.get_submodule(name): name for name in names}
+        self._doors |= {m: name for name, m in scorer.model.named_modules() if name in names}
 
     def trust(self, inputs: Tensor, rows: Rows) -> None:
         self._attacked.append((inputs, rows))

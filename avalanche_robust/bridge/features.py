@@ -109,7 +109,7 @@ def feature_layer(scorer: Scorer, rows: Rows, named: str | None) -> FeatureLayer
     candidates = reversed(weighted) if scorer.reading.path else weighted[-1:]
     head = next((call for call in candidates if _scores(call, weighted, width)), None)
     if head is None and weighted and not scorer.reading.path:
-        head = weighted[-1] if _is_cut_down(weighted[-1], calls[-1].output) else None
+        head = weighted[-1] if _passes_through(weighted[-1], calls[-1].output) else None
     if head is None and any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
         log.warning("TorchScript hides a model's features, so its logits stand in for them.")
         return FeatureLayer()
@@ -195,9 +195,11 @@ def _scores(call: Call, calls: list[Call], width: int) -> bool:
     return width in (together, call.output.shape[axis])
 
 
-def _is_cut_down(call: Call, output: Any) -> bool:
-    """Whether the model's output is the first columns of this layer's."""
-    return isinstance(output, Tensor) and torch.equal(call.output[:, : output.shape[-1]], output)
+def _passes_through(call: Call, output: Any) -> bool:
+    """Whether the model's output is this layer's, with columns cut off or padded."""
+    if not isinstance(output, Tensor):
+        return False
+    return bool(torch.isin(*sorted([call.output, output], key=Tensor.numel)).all())
 
 
 def _layers_like(model: nn.Module, owner: str, kind: type) -> tuple[str, ...]:

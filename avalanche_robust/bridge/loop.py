@@ -22,6 +22,7 @@ from avalanche_robust.bridge.overrides import wrap
 from avalanche_robust.bridge.scorer import has_many_heads
 from avalanche_robust.bridge.traits import any_trait, traits_of
 from avalanche_robust.checks.modes import buffers_kept, random_state_kept
+from avalanche_robust.method.losses import soft_cross_entropy
 from avalanche_robust.method.rows import Rows
 from avalanche_robust.method.step import Group, Step, Turn, training_step
 
@@ -228,6 +229,9 @@ class TrainingLoop:
             try:
                 self._trial = trial
                 strategy.mb_output = strategy.forward()
+                if any_trait(strategy, "needs_raw_logits"):  # its criterion needs more than these
+                    own = trial.groups[0]
+                    return soft_cross_entropy(own.logits, own.rows.softened(trial.classes).y).mean()
                 if (offsets := trial.total_offsets()) is not None:
                     strategy.mb_output = self._shifted(strategy.mb_output, offsets)
                 return strategy.criterion()

@@ -2,11 +2,23 @@
 
 import io
 import pickle
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
+from avalanche.benchmarks import CLExperience, CLScenario, CLStream
+from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.storage_policy import ExemplarsBuffer
 from avalanche.training.utils import cycle
+from torch.utils.data import DataLoader, Dataset
+
+# What holds its tensors on the CPU, wherever a strategy trains.
+ON_THE_HOST = (
+    *(AvalancheDataset, Dataset, DataLoader, ExemplarsBuffer, EvaluationPlugin),
+    *(CLExperience, CLScenario, CLStream, ModuleType, type),
+)
 
 
 def dumps(strategy: Any, left_out: list[Any]) -> bytes:
@@ -20,6 +32,8 @@ def dumps(strategy: Any, left_out: list[Any]) -> bytes:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, GeneratorType):
                 return _restarted(value)
+            if isinstance(value, torch.Tensor) and not value.is_leaf:  # a kept activation
+                return value.detach().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
             return super().reducer_override(value)
 
     file = io.BytesIO()
@@ -27,12 +41,50 @@ def dumps(strategy: Any, left_out: list[Any]) -> bytes:
     return file.getvalue()
 
 
-def loads(pickled: bytes, left_out: list[Any]) -> Any:
+def loads(pickled: bytes, left_out: list[Any], device: torch.device) -> Any:
+    """The strategy, on `device`, wherever it was."""
+
+    def moved(*name: Any) -> torch.device:
+        return torch.device("cpu") if torch.device(*name).type == "cpu" else device
+
+    def storage(content: bytes) -> Any:
+        def place(loaded: Any, location: str) -> Any:
+            return loaded if moved(location).type == "cpu" else loaded.to(device=device)
+
+        return torch.load(io.BytesIO(content), place, weights_only=False)
+
+    stand_ins = {("torch", "device"): moved, ("torch.storage", "_load_from_bytes"): storage}
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return left_out[place]
 
-    return Unpickler(io.BytesIO(pickled)).load()
+        def find_class(self, module: str, name: str) -> Any:
+            return stand_ins.get((module, name)) or super().find_class(module, name)
+
+    strategy = Unpickler(io.BytesIO(pickled)).load()
+    if strategy.device != device:  # it was on the CPU, where nothing tells its tensors apart
+        _move(strategy, device, set())
+        strategy.device = device
+    return strategy
+
+
+def _move(value: Any, device: torch.device, seen: set[int]) -> None:
+    if id(value) in seen or isinstance(value, ON_THE_HOST):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        gradient, value.grad = value.grad, None
+        if value.ndim or value.requires_grad:  # optimizers count their steps on the CPU
+            value.data = value.data.to(device)
+        value.grad = None if gradient is None else gradient.to(device)
+    elif isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            _move(member, device, seen)
+    elif hasattr(value, "__dict__"):
+        _move(vars(value), device, seen)
+        if isinstance(vars(value).get("device"), torch.device):
+            value.device = device
 
 
 def _restarted(generator: Any) -> Any:

@@ -52,11 +52,10 @@ def examine_gradient(model: Classifier, x: Tensor) -> Findings:
     if not predicted.any():
         return _false("is zero, yet its output changes: look for rounding or a threshold")
 
-    jumps = False
-    if any(probe.agrees_within(step) for step in TINY_STEPS):
-        jumps = probe.jumps()
-    elif cause := _systematic_error(*probe.along(RADIUS, STRETCHES)):
+    if cause := _systematic_error(*probe.along(RADIUS, STRETCHES)):
         return _false(cause)
+    # In low precision, every output jumps.
+    jumps = any(probe.agrees_within(step) for step in TINY_STEPS) and probe.jumps()
     if x[0].numel() < FEWEST_VALUES:
         return Findings(rough=jumps)
     lead = probe.climb() / measured.sum(0).abs().mean()
@@ -111,7 +110,7 @@ class _Probe:
 
     def agrees_within(self, step: float) -> bool:
         measured, predicted = self.along(step, stretches=1)
-        return bool((measured - predicted).abs().median() <= TOLERANCE * measured.abs().median())
+        return bool((measured - predicted).abs().median() < TOLERANCE * measured.abs().median())
 
     def jumps(self) -> bool:
         """Whether the output's change stays as we close in on where it is steepest."""

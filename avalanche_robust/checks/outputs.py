@@ -108,7 +108,7 @@ def read(model: Model, x: Tensor, y: Tensor, embeds: bool = False) -> Reading:
     if binary and 0 <= scores.min() <= scores.max() <= 1:  # perhaps a sigmoid written by hand
         with torch.no_grad():
             wild = reading.run(model, 100 * torch.randn_like(x))[1][:, 1]
-        if 0 <= wild.min() <= wild.max() <= 1 and (wild - 0.5).abs().max() > 0.49:
+        if 0 <= wild.min() <= wild.max() <= 1 and (tap.saw_exp or (wild - 0.5).abs().max() > 0.49):
             return replace(reading, link="sigmoid")
     if not binary and scores.min() >= 0 and equals(scores.sum(1), ones):
         return replace(reading, link="softmax")
@@ -172,7 +172,7 @@ def _without_features(model: Model, x: Tensor, paths: list[Path]) -> list[Path]:
         if first is second or not (first.requires_grad and second.requires_grad):
             return False
         options: dict[str, Any] = {"retain_graph": True, "allow_unused": True}
-        return torch.autograd.grad(second.sum(), first, **options)[0] is not None
+        return torch.autograd.grad(second, first, torch.ones_like(second), **options)[0] is not None
 
     return [p for p in paths if not any(feeds(outputs[p], outputs[other]) for other in paths)]
 
@@ -185,6 +185,7 @@ class _Tap(TorchFunctionMode):
     """Notes the last softmax or sigmoid of a pass."""
 
     link: Link | None = None
+    saw_exp = False
     input: Tensor
     result: Tensor
 
@@ -192,6 +193,7 @@ class _Tap(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.saw_exp |= func in (torch.exp, Tensor.exp)
         if args and (func in SOFTMAXES or func in SIGMOIDS):
             self.link = "softmax" if func in SOFTMAXES else "sigmoid"
             self.input, self.result = args[0], result

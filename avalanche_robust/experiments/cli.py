@@ -1,22 +1,22 @@
-"""The `avalanche-robust` command."""
+"""The `avalanche-robust` command. Subcommands import what they need, so --help is quick."""
 
 import argparse
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 from tyro.conf import Positional, arg
 
-from avalanche_robust.experiments.comparison import compare, run_folder
-from avalanche_robust.experiments.config import AttackName, Config, Protocol, preset
-from avalanche_robust.experiments.report import write_report
-from avalanche_robust.experiments.runner import run
-from avalanche_robust.experiments.saved import evaluate
-from avalanche_robust.experiments.speed.command import Speed
-from avalanche_robust.experiments.table import stage_table
+from avalanche_robust import experiments
+from avalanche_robust.experiments.protocol.config import AttackName, Config, Protocol, preset
+from avalanche_robust.experiments.protocol.names import run_folder
+from avalanche_robust.experiments.store.results import find_results
+
+EXPECTED = (ValueError, OSError, FloatingPointError)
+LISTS = ("--seeds", "--methods", "--attacks")
 
 
 @dataclass
@@ -26,11 +26,14 @@ class Run:
     config: Annotated[Config, arg(name="")]
     out: Path | None = None
     """By default runs/DATA-PRESET/METHOD/seed-N."""
+    trust_checkpoint: bool = False
+    """Open a checkpoint that was signed elsewhere, as in another container. It can run code."""
 
     def execute(self) -> None:
         config = self.config
         out = self.out or run_folder(_default_folder(config), config.method, config.seed)
-        print(stage_table(run(config, out)), f"Saved in {out}", sep="\n")
+        _show(experiments.run(config, out, trust_checkpoint=self.trust_checkpoint))
+        print(f"Saved in {out}")
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Compare:
 
     protocol: Annotated[Protocol, arg(name="")]
     methods: tuple[str, ...] = ("rcl", "taba")
+    """Names or FILE.py:FUNCTION, each with any arguments: 'taba(mixed_rows=8)'."""
     seeds: tuple[int, ...] = (0,)
     out: Path | None = None
     """By default runs/DATA-PRESET."""
@@ -46,21 +50,16 @@ class Compare:
     """Runs at once on this machine; by default one for each GPU, or else for each core."""
     ray_address: str | None = None
     """Train on this Ray cluster, such as auto or HOST:6379."""
+    trust_checkpoint: bool = False
+    """Open checkpoints that were signed elsewhere, as in another container. They can run code."""
 
     def execute(self) -> None:
         out = self.out or _default_folder(self.protocol)
-        failures = compare(
-            self.protocol,
-            self.methods,
-            self.seeds,
-            out,
-            workers=self.workers,
-            ray_address=self.ray_address,
-        )
+        options: dict[str, Any] = vars(self) | {"out": out}
+        failures = experiments.compare(**options)
         if len(failures) < len(set(self.methods)) * len(set(self.seeds)):
             Report(out).execute()
-        if failures:
-            sys.exit("\n".join(f"error: {folder}: {error}" for folder, error in failures.items()))
+        _exit_if_any(failures)
 
 
 @dataclass
@@ -70,7 +69,8 @@ class Report:
     folder: Positional[Path]
 
     def execute(self) -> None:
-        print(write_report(self.folder), f"The report is in {self.folder / 'report'}", sep="\n")
+        print(experiments.write_report(**vars(self)))
+        print(f"The report is in {self.folder / 'report'}")
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Evaluate:
     folder: Positional[Path]
     attacks: tuple[AttackName, ...] = ("autoattack",)
     samples: int | None = None
-    """The size of a class-balanced sample; by default the run's own limits."""
+    """The size of a sample of the test set; by default the run's own limits."""
     all_stages: bool = False
     """By default only the last stage is attacked."""
     data: str | None = None
@@ -91,13 +91,17 @@ class Evaluate:
 
     def execute(self) -> None:
         options = {name: value for name, value in vars(self).items() if name != "folder"}
-        folders = [file.parent for file in sorted(self.folder.rglob("results.json"))]
-        for folder in folders or [self.folder]:
-            print(stage_table(evaluate(folder, **options)))
+        failures: dict[Path, BaseException] = {}
+        for folder in [f.parent for f in find_results(self.folder.expanduser())] or [self.folder]:
+            try:
+                _show(experiments.evaluate(folder, **options))
+            except EXPECTED as error:
+                failures[folder] = error
+        _exit_if_any(failures)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = _with_decimal_eps(sys.argv[1:] if arguments is None else arguments)
+    arguments = _as_tyro_reads_them(sys.argv[1:] if arguments is None else arguments)
     try:
         # The preset decides the other options' defaults, so it is read first.
         early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -110,22 +114,42 @@ def main(arguments: list[str] | None = None) -> None:
             | Annotated[Compare, tyro.conf.subcommand("compare", default=Compare(protocol))]
             | Annotated[Report, tyro.conf.subcommand("report")]
             | Annotated[Evaluate, tyro.conf.subcommand("evaluate")]
-            | Annotated[Speed, tyro.conf.subcommand("speed")]
         )
         tyro.cli(commands, args=arguments, prog="avalanche-robust").execute()
-    except (ValueError, OSError, FloatingPointError) as error:
+    except EXPECTED as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from the last finished stage.")
 
 
+def _show(results: dict[str, Any]) -> None:
+    from avalanche_robust.experiments.report.stage_table import stage_table
+
+    print(stage_table(results))
+
+
+def _exit_if_any(failures: dict[Path, BaseException]) -> None:
+    if failures:
+        sys.exit("\n".join(f"error: {folder}: {error}" for folder, error in failures.items()))
+
+
 def _default_folder(protocol: Protocol) -> Path:
-    return Path("runs") / f"{Path(protocol.data).resolve().stem}-{protocol.preset}"
+    return Path("runs") / f"{Path(protocol.data).expanduser().resolve().stem}-{protocol.preset}"
 
 
-def _with_decimal_eps(arguments: list[str]) -> list[str]:
-    """`--eps 8/255`, as everyone writes it."""
-    text = "\0".join(arguments)
-    fraction = r"(?<=--eps[\0=])(\d+\.?\d*)/([1-9]\d*)"
-    text = re.sub(fraction, lambda match: repr(float(match[1]) / int(match[2])), text)
-    return text.split("\0") if arguments else []
+def _as_tyro_reads_them(arguments: list[str]) -> list[str]:
+    """`--eps 8/255` and `--seeds 0,1,2`, as everyone writes them."""
+    result, option = [], ""
+    for argument in arguments:
+        if argument.startswith("--"):
+            option, _, value = argument.partition("=")
+            if option not in (*LISTS, "--eps") or not value:
+                result.append(argument)
+                continue
+            result.append(option)
+            argument = value
+        if option == "--eps" and (match := re.fullmatch(r"(\d+\.?\d*)/([1-9]\d*)", argument)):
+            argument = repr(float(match[1]) / int(match[2]))
+        is_list = option in LISTS and "(" not in argument and ".py:" not in argument
+        result += filter(None, argument.split(",")) if is_list else [argument]
+    return result

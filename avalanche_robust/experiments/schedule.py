@@ -8,11 +8,13 @@ from avalanche.logging import BaseLogger
 from torch.optim.lr_scheduler import OneCycleLR
 from tqdm import tqdm
 
+from avalanche_robust.plugins.state import Versioned
 
-class OneCyclePlugin(SupervisedPlugin):
+
+class OneCyclePlugin(Versioned, SupervisedPlugin):
     """One cycle of the learning rate in each experience, with the momentum started afresh."""
 
-    def __init__(self, peak: float) -> None:
+    def __init__(self, peak: float | list[float]) -> None:
         super().__init__()
         self.peak = peak
         self.scheduler: OneCycleLR | None = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from avalanche_robust.attacks.autoattack import AutoAttack
+from avalanche_robust.attacks.blackbox import is_outdone
 from avalanche_robust.attacks.margin import CONFIRMING_ROWS, MarginAttack
 from avalanche_robust.attacks.pgd import PGD, cross_entropy_gradient
 from avalanche_robust.attacks.threat import (
@@ -89,6 +90,7 @@ class Judge:
         self.seed = seed
         self._fast_path = FastPath(fast)
         self._readings: dict[int, Reading] = {}
+        self._attacked: set[int] = set()
 
     def __call__(self, scorer: Scorer, rows: Rows, predicted: Tensor | None = None) -> Verdicts:
         """`rows.x` are pixels. Nothing about the model or any random state changes.
@@ -140,11 +142,12 @@ class Judge:
             table[:, 0], right = logits.argmax(dim=1) == y, _wins(logits, y)
             if not (right.any() and self.attacks):
                 return table
-            x, y = x[right], y[right]
+            x, y, is_first = x[right], y[right], scorer.task not in self._attacked
+            self._attacked.add(scorer.task)
             search = self._fast_path.freeze(scorer.differentiable(), x)
         for column, attack in enumerate(self.attacks.values(), start=1):
             with seeded(self.seed, x.device):
-                table[right, column] = _survivors(attack, search, real, x, y)
+                table[right, column] = _survivors(attack, search, real, x, y, is_first)
         return table
 
 
@@ -161,7 +164,14 @@ def check_predictions(logits: Tensor, predicted: Tensor, rival: Tensor | None = 
         )
 
 
-def _survivors(attack: Any, search: FrozenModel, real: Classifier, x: Tensor, y: Tensor) -> Tensor:
+def _survivors(
+    attack: Any,
+    search: FrozenModel,
+    real: Classifier,
+    x: Tensor,
+    y: Tensor,
+    spot_check: bool = False,
+) -> Tensor:
     if isinstance(attack, MarginAttack | AutoAttack):  # these batch and guard themselves
         return _wins(_logits(real, attack(search, x, y)), y)
     arrange = search.arrange if type(attack) is PGD else lambda batch: batch
@@ -173,10 +183,14 @@ def _survivors(attack: Any, search: FrozenModel, real: Classifier, x: Tensor, y:
         return survived
     doubted = survived.clone()
     doubted[survived] = _had_no_slope(search, x_adv[survived], y[survived], logits[survived])
-    if search.reading.rough:  # MarginAttack will say whether that matters
-        doubted |= survived & (survived.cumsum(0) <= 4 * CONFIRMING_ROWS)
+    ball, others = declared_ball(attack), survived & ~doubted
+    if spot_check and ball and others.any():
+        rows = x[others], y[others]
+        if search.reading.rough or is_outdone(search, *rows, x_adv[others], ball):
+            # It raises if the gradient misleads. If the attack is merely weak, that is its figure.
+            MarginAttack(ball.eps, ball.norm)(search, *(t[: 4 * CONFIRMING_ROWS] for t in rows))
     if doubted.any():
-        if (ball := declared_ball(attack)) is None:
+        if ball is None:
             raise Unfit(
                 f"{int(doubted.sum())} samples survived {attack_name(attack)} where their loss has "
                 "no gradient to follow, which says nothing of their robustness. Use MarginAttack, "

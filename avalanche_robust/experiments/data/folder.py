@@ -43,12 +43,14 @@ def _list_split(split: Path) -> tuple[list[Path], list[str]]:
     paths: list[Path] = []
     labels: list[str] = []
     skipped: list[Path] = []
-    for entry in _entries(split):
+    entries = [entry for entry in _entries(split) if not _leads_back(entry)]
+    visited = {entry.resolve() for entry in entries if entry.is_dir()}
+    for entry in entries:
         if not entry.is_dir():
             if _is_image(entry):
                 raise ValueError(f"{entry} has no class. Move each image into {split}/CLASS/.")
             continue
-        files = list(_files_below(entry))
+        files = list(_files_below(entry, visited))
         images = list(filter(_is_image, files))
         if not images:
             raise ValueError(
@@ -75,9 +77,18 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda entry: name_order(canonical(entry.name)))
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def _files_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Links are followed, to each folder once."""
     for entry in _entries(folder):
-        yield from _files_below(entry) if entry.is_dir() else [entry]
+        if not entry.is_dir():
+            yield entry
+        elif entry.resolve() not in visited and not _leads_back(entry):
+            visited.add(entry.resolve())
+            yield from _files_below(entry, visited)
+
+
+def _leads_back(entry: Path) -> bool:
+    return entry.is_dir() and any(p.resolve() == entry.resolve() for p in entry.absolute().parents)
 
 
 def _is_image(path: Path) -> bool:

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageOps
 from tqdm import tqdm
 
 from .memory import check_fits
+from .pixels import DIMMEST_WHITE
 
 GREY_MODES = ("1", "L", "LA", "I;16", "I;16B", "I;16L")
 QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
@@ -35,6 +36,14 @@ def read_images(train: Sequence[Path], test: Sequence[Path]) -> tuple[np.ndarray
     x = np.empty(shape, np.uint8)
     for row, path in enumerate(_progress(paths, "Reading images")):
         x[row] = np.atleast_3d(np.asarray(_decode(path, mode, size))).transpose(2, 0, 1)
+    # 14 bits reach 64. Pillow hides whether a colour image has 16.
+    dimmest = 65 if any(mode.startswith("I;16") for mode in modes) else DIMMEST_WHITE
+    if (brightest := int(x.max())) < dimmest:
+        raise ValueError(
+            f"The brightest pixel of any image is {brightest / 255:.0%} of white, so they seem "
+            "to use fewer bits than their files have, as 12-bit scans in 16-bit PNGs do. eps would "
+            "then be far too large. Scale them to the files' full range."
+        )
     if all((image == image[0]).all() for image in x):
         x = x[:, :1]
     return x[: len(train)], x[len(train) :]

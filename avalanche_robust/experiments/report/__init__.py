@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from avalanche_robust.files import write_atomically
+
 from .comparisons import compare
 from .figures import draw_figures
 from .formats import to_csv, to_latex, to_markdown, to_text
@@ -12,32 +14,40 @@ from .tables import ablation_table, left_out_table, main_table, numbers
 
 __all__ = ["write_report"]
 
-FIGURE_FILE = re.compile(r"(curves|tradeoff|cost|forgetting)-\d+\.png")
+OWN_FILE = re.compile(
+    r"(curves|tradeoff|cost|forgetting)-\d+\.png|tables\.(md|tex|csv)|index\.html"
+)
+OWN_TITLE = b"<title>Robust continual learning: "
 
 
-def write_report(folder: Path) -> str:
+def write_report(folder: Path | str) -> str:
     """Report on every run at or below `folder` in `folder/report`, and return the main table."""
+    folder = Path(folder).expanduser()
     runs, left_out = find_runs(folder)
     comparisons = compare(runs)
-    out = folder / "report"
-    out.mkdir(exist_ok=True)
-    for stale in out.iterdir():
-        if FIGURE_FILE.fullmatch(stale.name):
-            stale.unlink()
-
     sections = [Section(c, main_table(c), ablation_table(c), draw_figures(c)) for c in comparisons]
-    for number, section in enumerate(sections, start=1):
-        for picture in section.pictures:
-            (out / f"{picture.name}-{number}.png").write_bytes(picture.png)
-
     tables = [table for s in sections for table in (s.main, s.ablation) if table]
     apart = [left_out_table(left_out)] if left_out else []
-    files = {
+    texts = {
+        "index.html": to_html(folder.resolve().name, sections, apart),
         "tables.md": "\n".join(map(to_markdown, tables + apart)),
         "tables.tex": "\n".join(map(to_latex, tables)),
         "tables.csv": to_csv(numbers(comparisons)),
-        "index.html": to_html(folder.resolve().name, sections, apart),
     }
-    for name, text in files.items():
-        (out / name).write_text(text, encoding="utf-8")
+    files = {name: text.encode() for name, text in texts.items()}
+    for number, section in enumerate(sections, start=1):
+        files |= {f"{picture.name}-{number}.png": picture.png for picture in section.pictures}
+    _replace_report(folder / "report", files)
     return "\n\n".join(map(to_text, [section.main for section in sections] + apart))
+
+
+def _replace_report(out: Path, files: dict[str, bytes]) -> None:
+    out.mkdir(exist_ok=True)
+    earlier, page = [f for f in out.iterdir() if OWN_FILE.fullmatch(f.name)], out / "index.html"
+    if earlier and not (page.exists() and OWN_TITLE in page.read_bytes()):
+        raise ValueError(f"{out} is no report of runs, and its {earlier[0].name} would be lost.")
+    for name, content in files.items():
+        write_atomically(out / name, content)
+    for file in earlier:
+        if file.name not in files:
+            file.unlink()

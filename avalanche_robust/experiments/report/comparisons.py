@@ -34,7 +34,7 @@ class Row:
 
     @property
     def is_ceiling(self) -> bool:
-        return self.method == CEILING
+        return self.runs[0].method["name"] == CEILING
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,11 @@ def _comparison(title: str, runs: list[Run]) -> Comparison:
     def order(seeds: list[Run]) -> tuple[Any, ...]:
         config = seeds[0].config
         values = (config.get(name) for name in names)
-        return _rank(config["method"]), [
-            (0, value) if isinstance(value, int | float) else (1, str(value)) for value in values
-        ]
+        return (
+            *_rank(seeds[0].method["name"]),
+            config["method"],
+            str(seeds[0].method["revision"]),
+        ), [(0, value) if isinstance(value, int | float) else (1, str(value)) for value in values]
 
     experiments = sorted(grouped(runs, lambda run: run.experiment), key=order)
     usual = {}
@@ -121,8 +123,12 @@ def _comparison(title: str, runs: list[Run]) -> Comparison:
     for variants in grouped(experiments, lambda seeds: seeds[0].config["method"]):
         chosen = [options(seeds[0]) for seeds in variants]
         telling = [n for n in names if any(choice[n] != usual.get(n) for choice in chosen)]
+        revisions = {seeds[0].method["revision"] for seeds in variants}
         for seeds, choice in zip(variants, chosen, strict=True):
-            rows.append(Row(seeds[0].config["method"], {n: choice[n] for n in telling}, seeds))
+            shown = {name: choice[name] for name in telling}
+            if len(revisions) > 1:
+                shown["revision"] = str(seeds[0].method["revision"])
+            rows.append(Row(seeds[0].config["method"], shown, seeds))
     return Comparison(title, usual, rows)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from scipy.stats import binomtest
+from avalanche_robust.metrics.intervals import interval
 
 from .runs import Run
 
@@ -74,7 +74,7 @@ def estimate(runs: list[Run], measure: str) -> Estimate | None:
 
 
 def _wilson(per_cent: float, images: int) -> tuple[float, float]:
-    low, high = binomtest(round(per_cent / 100 * images), images).proportion_ci(method="wilson")
+    low, high = interval(round(per_cent / 100 * images) / images, images)
     return 100 * low, 100 * high
 
 

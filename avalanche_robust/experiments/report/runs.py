@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..results import read_results
+from ..store.results import find_results, read_results
 
 # Runs may differ in these and still be seeds of one experiment: the fingerprint names the data.
 INCIDENTAL = ("seed", "attacks", "data", "device", "eval_samples", "autoattack_samples")
@@ -27,8 +27,9 @@ class Run:
     where: str
     seed: int
     config: dict[str, Any]
+    method: dict[str, Any]
     data: dict[str, Any]
-    environment: dict[str, Any]
+    trained_by: list[dict[str, Any]]
     train_seconds: float
     stages: list[Stage]
     experiment: str  # equal for the runs that may be averaged
@@ -49,7 +50,7 @@ class LeftOut(NamedTuple):
 
 def find_runs(folder: Path) -> tuple[list[Run], list[LeftOut]]:
     """The finished runs, one for each seed of an experiment, and the rest with the reason."""
-    paths = sorted(folder.rglob("results.json"))
+    paths = find_results(folder)
     if not paths:
         raise FileNotFoundError(
             f"There is no results.json at or below {folder}. Give the folder that `run` or "
@@ -79,12 +80,19 @@ def _parse(where: str, results: dict[str, Any]) -> Run:
     if not results["stages"]:
         raise ValueError("it is marked finished, but has no stages.")
     decisive = {key: value for key, value in config.items() if key not in INCIDENTAL}
+    method = results["method"]
+    # A built-in method's options follow from its revision; a user's may follow from this package.
+    is_own = isinstance(method["revision"], str)
+    decisive["method"] = {key: value for key, value in method.items() if is_own or key != "options"}
+    if "model_code" in config:
+        decisive["model"] = config["model"].rpartition(":")[2]
     return Run(
         where=where,
         seed=config["seed"],
         config=config,
+        method=method,
         data=results["data"],
-        environment=results["environment"],
+        trained_by=results["trained_by"],
         train_seconds=results["train_seconds"],
         stages=[_parse_stage(stage) for stage in results["stages"]],
         experiment=json.dumps([results["data"]["fingerprint"], decisive], sort_keys=True),

@@ -1,0 +1,9 @@
+from .data import load_data as load_data
+from .methods import Setup as Setup
+from .protocol.benchmark import split_benchmark as split_benchmark
+from .protocol.config import preset as preset
+from .report import write_report as write_report
+from .store.saved import evaluate as evaluate
+from .store.saved import load_model as load_model
+from .training.comparison import compare as compare
+from .training.runner import run as run

@@ -1,0 +1,147 @@
+"""What a method is handed, and builds its strategy from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
+
+from avalanche_robust.attacks.adaptive import AdaptivePGD
+from avalanche_robust.experiments.models import Shape, with_head
+from avalanche_robust.experiments.protocol.config import METHOD_OPTIONS, Config
+from avalanche_robust.experiments.schedule import OneCyclePlugin, ProgressBar
+from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
+from avalanche_robust.plugins.best import BestPlugin
+from avalanche_robust.plugins.distillation import CLEAN_TEACHER_WEIGHT
+from avalanche_robust.plugins.memory import MemoryPlugin
+from avalanche_robust.plugins.taba import TABAPlugin
+
+BEST_LR_FACTOR = 3
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run's options, and helpers that build with them. Keywords override any of their choices.
+
+    Attributes:
+        config: The run's options.
+        features: The network without its head.
+        shape: Of one image: channels, height, width.
+        classes: How many the whole run has.
+        device: Where it trains.
+    """
+
+    config: Config
+    features: nn.Module
+    shape: Shape
+    classes: int
+    device: torch.device
+    plugins: tuple[Any, ...] = ()
+    used: dict[str, Any] = field(default_factory=dict)  # the helpers' choices, for results.json
+
+    @property
+    def mem_size(self) -> int:
+        return self.config.mem_size or 0
+
+    @property
+    def binary_lr_factor(self) -> float:
+        """A binary loss is a mean over the classes, so its gradient shrinks with their number."""
+        return 0.4 * self.classes
+
+    def method(self, name: str, *plugins: Any, **arguments: Any) -> Any:
+        """The strategy of a built-in method, with these plugins added and nothing else changed."""
+        from avalanche_robust.experiments.methods.spec import built_in
+
+        return built_in(name, arguments).build(replace(self, plugins=(*self.plugins, *plugins)))
+
+    def with_options(self, **options: Any) -> "Setup":
+        """The same setup with other values for some of the run's training options."""
+        if unknown := options.keys() - set(METHOD_OPTIONS):
+            raise ValueError(f"A method may set {', '.join(METHOD_OPTIONS)}; not {min(unknown)}.")
+        return replace(self, config=replace(self.config, **options))
+
+    def model(self, nearest_mean: bool = False, masked: bool = True) -> Any:
+        """The network with a head. The strategy must train this model, and predict with it."""
+        if nearest_mean and self.mem_size < self.classes:
+            raise ValueError(
+                f"{self.config.method} predicts by the mean of each class's exemplars, but a "
+                f"memory of {self.mem_size} cannot hold one of each of {self.classes} classes."
+            )
+        self.used["head"] = "nearest-mean" if nearest_mean else "linear"
+        return with_head(self.features, self.shape, self.classes, nearest_mean, masked)
+
+    def options(
+        self, model: nn.Module, *plugins: Any, lr_factor: float = 1, **changes: Any
+    ) -> dict[str, Any]:
+        """The arguments of any strategy: optimizer, schedule, batch size, epochs and device.
+
+        Args:
+            model: What the optimizer trains.
+            plugins: With a `BestPlugin` among them, the rate is the method `best`'s.
+            lr_factor: Scales the rate, and divides the weight decay so that its pull stays.
+            changes: `lr`, `weight_decay`, or any argument of the strategy.
+        """
+        config = self.config
+        rate = config.lr * (
+            BEST_LR_FACTOR if any(isinstance(p, BestPlugin) for p in plugins) else 1
+        )
+        lr = changes.pop("lr", rate * lr_factor)
+        decay = changes.pop("weight_decay", config.weight_decay / lr_factor)
+        optimizer = changes.pop("optimizer", None) or torch.optim.SGD(
+            model.parameters(), lr, momentum=0.9, nesterov=True, weight_decay=decay
+        )
+        peaks = [group["lr"] for group in optimizer.param_groups]
+        schedule = OneCyclePlugin(peaks[0] if len(peaks) == 1 else peaks)
+        sizes = {"train_mb_size": config.batch_size, "train_epochs": config.epochs}
+        self._note(lr=schedule.peak, weight_decay=optimizer.defaults.get("weight_decay"))
+        self._note(optimizer=type(optimizer).__name__, **sizes | changes)
+        return {
+            "optimizer": optimizer,
+            **sizes,
+            "eval_mb_size": 256,
+            "device": self.device,
+            "plugins": [*self.plugins, *plugins, schedule],
+            "evaluator": EvaluationPlugin(loggers=[ProgressBar()]),
+        } | changes
+
+    def strategy(self, kind: type, *plugins: Any, model: Any = None, **changes: Any) -> Any:
+        """A strategy of this kind with these plugins, and the arguments of `options`."""
+        model = self.model() if model is None else model
+        options = self.options(model, *plugins, **changes)
+        return kind(**{"model": model, "criterion": nn.CrossEntropyLoss()} | options)
+
+    def memory(self, **changes: Any) -> MemoryPlugin:
+        """The run's herded memory, replayed with each stage's data."""
+        return MemoryPlugin(**self._note(**{"size": self.mem_size} | changes))
+
+    def adversarial_training(self, **changes: Any) -> AdversarialTrainingPlugin:
+        """`AdversarialTrainingPlugin` with the run's attack."""
+        return AdversarialTrainingPlugin(**self._plugin_options(changes))
+
+    def taba(self, **changes: Any) -> TABAPlugin:
+        """`TABAPlugin` with the run's attack, memory and weights."""
+        names = ("mixed_rows", "mix_weight", "distillation_weight", "mem_size")
+        options = {name: getattr(self.config, name) or 0 for name in names}
+        return TABAPlugin(**self._plugin_options(options | changes))
+
+    def best(self, **changes: Any) -> BestPlugin:
+        """`BestPlugin` as the method `best` has it."""
+        config = self.config
+        weight = CLEAN_TEACHER_WEIGHT * config.distillation_weight
+        options: dict[str, Any] = {
+            "attack": AdaptivePGD(config.eps, min(2, config.attack_steps), config.attack_steps),
+            "mem_size": self.mem_size,
+            "distillation_weight": weight,
+            "feature_weight": weight,
+            "average": False,  # a rate that falls to zero leaves no noise to average away
+        }
+        return BestPlugin(**self._plugin_options(options | changes))
+
+    def _plugin_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        shared = {"attack": self.config.training_attack(), "fast": self.config.fast}
+        return self._note(**shared | options)
+
+    def _note(self, **options: Any) -> dict[str, Any]:
+        self.used.update(options)
+        return options

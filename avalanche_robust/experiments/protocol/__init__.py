@@ -1,0 +1,1 @@
+"""What the runs of a comparison share: their options, and how the data become stages."""

@@ -1,0 +1,1 @@
+"""Training and measuring runs, here or on a cluster."""

@@ -1,0 +1,166 @@
+"""Running methods by seeds, on this machine's cores or GPUs or on a Ray cluster."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import cloudpickle
+import torch
+from tqdm import tqdm
+
+from avalanche_robust.experiments.data import Data, load_data
+from avalanche_robust.experiments.methods.spec import find_method
+from avalanche_robust.experiments.models import find_model
+from avalanche_robust.experiments.protocol.benchmark import held_out
+from avalanche_robust.experiments.protocol.config import Protocol
+from avalanche_robust.experiments.protocol.devices import pick_device
+from avalanche_robust.experiments.protocol.names import labelled, run_folder
+from avalanche_robust.experiments.training.cluster import ray_trainer
+from avalanche_robust.experiments.training.runner import run
+from avalanche_robust.experiments.training.stage import StageJob, StageOutcome, train_stage
+
+NameOrFunction = str | Callable[..., Any]
+Trainer = Callable[[StageJob, Data], StageOutcome]
+
+
+def compare(
+    protocol: Protocol,
+    methods: Sequence[NameOrFunction] | Mapping[str, NameOrFunction],
+    seeds: Sequence[int],
+    out: Path | str,
+    *,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    trust_checkpoint: bool = False,
+) -> dict[Path, BaseException]:
+    """Run each method with each seed into `out/METHOD/seed-N`. Returns the runs that failed.
+
+    Args:
+        protocol: From `preset`.
+        methods: Names as on the command line, or functions, which `functools.partial` may give
+            arguments. In a dict, each has its key for a label.
+        seeds: Each method runs once with each.
+        out: The comparison's folder.
+        workers: How many runs train at once on this machine; by default one for each GPU, or core.
+        ray_address: Train on this Ray cluster instead.
+        trust_checkpoint: Go on from checkpoints that another user or machine signed.
+    """
+    if not methods or not seeds:
+        raise ValueError("A comparison needs at least one method and one seed.")
+    if workers is not None and workers < 1:
+        raise ValueError(f"workers is {workers}; it must be 1 or more.")
+    find_model(protocol.model)
+    if isinstance(methods, Mapping):
+        labels = [labelled(method, label) for label, method in methods.items()]
+    else:
+        labels = [labelled(method) for method in dict.fromkeys(methods)]
+    found = [find_method(label) for label in labels]
+    runs = {
+        run_folder(Path(out).expanduser(), label, seed): protocol.config(label, seed)
+        for seed in seeds
+        for label in labels
+    }
+    if len({str(folder).casefold() for folder in runs}) < len(labels) * len(set(seeds)):
+        raise ValueError(f"Two of {labels} would share a folder; rename a function.")
+    data = held_out(load_data(protocol.data), protocol.holdout)
+    sizes = len(data.y_train), len(data.class_names)
+    for label, method in zip(labels, found, strict=True):
+        method.check(protocol.config(label).resolved(*sizes), sizes[1])
+    if ray_address is None:
+        devices = _devices(protocol.device, workers, len(runs))
+        trainer, at_once = _local_trainer(devices, data), len(devices)
+    else:
+        trainer, at_once = ray_trainer(ray_address, data, protocol.device), len(runs)
+
+    failures: dict[Path, BaseException] = {}
+    options: dict[str, Any] = {
+        "data": data,
+        "progress": False,
+        "trust_checkpoint": trust_checkpoint,
+    }
+    threads = ThreadPoolExecutor(at_once)
+    with trainer as train:
+        try:
+            folders = {
+                threads.submit(run, config, folder, train=train, **options): folder
+                for folder, config in runs.items()
+            }
+            for done in tqdm(as_completed(folders), total=len(runs), unit="run"):
+                if (error := done.exception()) is not None:
+                    failures[folders[done]] = error
+                    tqdm.write(f"{folders[done]} failed: {error}")
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+    return failures
+
+
+def _devices(device: str, workers: int | None, runs: int) -> list[str]:
+    """One entry for each worker."""
+    if pick_device(device).type == "cpu":
+        return ["cpu"] * min(runs, workers or torch.get_num_threads())
+    gpus = [device] if ":" in device else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    return [gpus[i % len(gpus)] for i in range(min(runs, workers or len(gpus)))]
+
+
+@contextmanager
+def _local_trainer(devices: list[str], data: Data) -> Iterator[Trainer]:
+    """Each worker is a pool of one process, so that a crash takes no other run with it."""
+    threads = max(1, torch.get_num_threads() // len(devices))
+    context = multiprocessing.get_context("spawn")
+    # As arrays: tensors would go through shared memory, of which containers have little.
+    arrays = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in vars(data).items()}
+    pools: list[ProcessPoolExecutor] = []
+
+    def new_pool() -> ProcessPoolExecutor:
+        pools.append(ProcessPoolExecutor(1, context, _start_worker, (arrays,)))
+        return pools[-1]
+
+    idle: SimpleQueue[tuple[str, ProcessPoolExecutor]] = SimpleQueue()
+    for device in devices:
+        idle.put((device, new_pool()))
+
+    def train(job: StageJob, data: Data) -> StageOutcome:
+        device, pool = idle.get()
+        try:
+            return pool.submit(
+                _train_in_worker, cloudpickle.dumps(job.placed(device, threads))
+            ).result()
+        except BrokenProcessPool:
+            pool = new_pool()
+            raise RuntimeError("Its process died, perhaps for lack of memory.") from None
+        finally:
+            idle.put((device, pool))
+
+    try:
+        yield train
+    finally:
+        for pool in pools:
+            pool.shutdown(cancel_futures=True)
+
+
+_worker_data: list[Data] = []
+
+
+def _start_worker(arrays: dict) -> None:
+    tensors: dict = {
+        k: v if isinstance(v, list) else torch.from_numpy(v) for k, v in arrays.items()
+    }
+    _worker_data.append(Data(**tensors))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _train_in_worker(job: bytes) -> StageOutcome:
+    return train_stage(cloudpickle.loads(job), _worker_data[0])

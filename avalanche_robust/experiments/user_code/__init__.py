@@ -1,0 +1,1 @@
+"""Methods and models that users write themselves."""

@@ -1,0 +1,91 @@
+"""Measuring robustness and herding, beside torchattacks, pyautoattack and Avalanche."""
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyautoattack
+import torch
+from avalanche.training.storage_policy import HerdingSelectionStrategy
+from torch import Tensor, nn
+from torchvision.transforms.functional import convert_image_dtype
+
+from avalanche_robust.attacks.pgd import PGD
+from avalanche_robust.attacks.threat import Attack
+from avalanche_robust.experiments.data import Data
+from avalanche_robust.method.herding import herding_order
+from avalanche_robust.metrics.sampling import balanced_sample
+from avalanche_robust.metrics.standalone import robust_accuracy
+from benchmarks import peers
+from benchmarks.nets import NETS, SHAPE
+from benchmarks.timing import OURS, TODAY, TUNED, Row, race, seconds
+
+
+def untrained_pgd(device: torch.device, rounds: int) -> Iterator[Row]:
+    """The worst case for us: every sample is right when clean, so none can be skipped."""
+    model = NETS["ResNet-18"]().to(device).eval()
+    x = torch.rand(128 if device.type == "cpu" else 4096, *SHAPE, device=device)
+    with torch.no_grad():
+        y = torch.cat([model(batch).argmax(dim=1) for batch in x.split(128)])
+    yield _pgd_row("ResNet-18, all right when clean", model, x, y, rounds)
+
+
+class TrainedModel:
+    """A run's last model on its test set. The costly attacks run once, on a balanced sample."""
+
+    def __init__(self, model: Any, data: Data, samples: int, device: torch.device) -> None:
+        self.model = model.to(device)
+        self.x = convert_image_dtype(data.x_test).to(device)
+        self.y = torch.tensor(model.classes).argsort()[data.y_test].to(device)
+        self.sample = balanced_sample(self.y, np.random.default_rng(0).random(len(self.y)), samples)
+
+    def pgd(self, rounds: int) -> Iterator[Row]:
+        yield _pgd_row("the run's model", self.model, self.x[:2000], self.y[:2000], rounds)
+
+    def beside_pyautoattack(self, attack: Attack) -> Iterator[Row]:
+        x, y, found = self.x[self.sample], self.y[self.sample], []
+        ours = seconds(lambda: found.append(robust_accuracy(self.model, [(x, y)], attack)))
+        theirs, robust = self._pyautoattack
+        note = f"{found[0]:.1%} robust; pyautoattack {robust:.1%}"
+        path = f"{type(attack).__name__}, the run's model, {len(x):,} images"
+        yield Row(path, {OURS: ours, TODAY: theirs}, note)
+
+    @cached_property
+    def _pyautoattack(self) -> tuple[float, float]:
+        x, y, found = self.x[self.sample], self.y[self.sample], []
+        ensemble = pyautoattack.AutoAttack(self.model, eps=8 / 255, seed=0, device=x.device)
+        elapsed = seconds(lambda: found.extend(ensemble.run_standard_evaluation(x, y)))
+        return elapsed, (found[1] == y).float().mean().item()
+
+
+def herding(device: torch.device, rounds: int) -> Iterator[Row]:
+    """From features to an order. Avalanche's always sorts a whole class."""
+    theirs = partial(HerdingSelectionStrategy.make_sorted_indices_from_features, None)
+    by_class = torch.randn(20, 500, 512, device=device).relu()
+    runners = {
+        OURS: lambda: [herding_order(features, 100) for features in by_class],
+        TODAY: lambda: [theirs(features) for features in by_class],
+    }
+    yield Row("Herding 2,000 of 10,000, 20 classes", race(dict(runners), rounds))
+
+
+def _pgd_row(name: str, model: nn.Module, x: Tensor, y: Tensor, rounds: int) -> Row:
+    batches, found = list(zip(x.split(128), y.split(128), strict=True)), {}
+
+    def ours() -> None:
+        found[OURS] = robust_accuracy(model, batches, PGD())
+
+    def theirs(stack: str, net: nn.Module) -> None:
+        attack, right = peers.pgd(net), 0
+        for images, labels in batches:
+            attacked = attack(images, labels)
+            with torch.no_grad():
+                right += int((net(attacked).argmax(dim=1) == labels).sum())
+        found[stack] = right / len(x)
+
+    nets = {TODAY: model, TUNED: peers.Tuned(copy.deepcopy(model), x.device).eval()}
+    times = race({OURS: ours, **{k: partial(theirs, k, net) for k, net in nets.items()}}, rounds)
+    note = f"{found[OURS]:.1%} robust; torchattacks {found[TODAY]:.1%}"
+    return Row(f"RA(PGD-7), {name}, {len(x):,} images", times, note)
