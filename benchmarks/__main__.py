@@ -13,10 +13,9 @@ import tyro
 from avalanche_robust.attacks.autoattack import AutoAttack
 from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.experiments.data import load_data
-from avalanche_robust.experiments.protocol.devices import pick_device
+from avalanche_robust.experiments.protocol.devices import environment, pick_device
 from avalanche_robust.experiments.store.results import read_results
 from avalanche_robust.experiments.store.saved import load_model
-from avalanche_robust.experiments.training.stage import environment
 from benchmarks.timing import HEADER, Row
 
 Part = Literal[

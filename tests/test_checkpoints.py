@@ -116,7 +116,10 @@ def test_a_finished_run_of_0_3_0_opens_whole(stored, capsys):
     assert results["method"]["options"]["lr"] == pytest.approx(0.15)
     assert "nothing was trained" in capsys.readouterr().out
     model = load_model(folder, model="mine.py:tiny")
-    assert model.classes == [label for stage in before["stages"] for label in stage["classes"]]
+    x, y = map(torch.tensor, make.images(6, 2))
+    assert (model(x / 255).argmax(1) == y).float().mean() == pytest.approx(
+        before["stages"][-1]["clean"]
+    )
     again = evaluate(folder, ["margin"], all_stages=True, model="mine.py:tiny")
     assert again["stages"] == before["stages"] and read(folder)["format"] == 2
 

@@ -19,11 +19,13 @@ from avalanche_robust.experiments.data import load_data
 from avalanche_robust.experiments.methods import METHODS
 from avalanche_robust.experiments.methods.boundary_exemplars import BoundaryExemplarBuffer
 from avalanche_robust.experiments.models import MODELS
-from avalanche_robust.experiments.protocol.benchmark import augmentation, held_out, stage_classes
+from avalanche_robust.experiments.protocol.benchmark import augmentation, stage_classes
+from avalanche_robust.experiments.protocol.preparation import held_out
 from avalanche_robust.experiments.store.folder import RunFolder
 from avalanche_robust.plugins.buffer import HerdingBuffer
 
 import toy
+from audit import adversarial
 
 USER_FILE = """
 import os
@@ -181,8 +183,8 @@ def test_setting_2_and_class_orders():
 def test_a_shuffled_order_is_measured_in_the_datas_labels(protocol, tmp_path):
     results = run(replace(protocol, class_order=1).config("joint", 0), tmp_path, progress=False)
     model, (x, y) = load_model(tmp_path, model=protocol.model), toy.digits(6, skip=100)
-    correct = torch.tensor(model.classes)[model(x).argmax(1)] == y
-    assert model.classes != list(range(6))
+    correct = model(x).argmax(1) == y
+    assert results["stages"][0]["classes"] != list(range(6)) == model.classes
     assert results["stages"][0]["clean"] == pytest.approx(correct.float().mean().item())
 
 
@@ -198,7 +200,8 @@ def test_a_holdout_comes_from_the_training_images_alone(protocol):
 
 
 def test_boundary_exemplars_alternate_with_herded_ones():
-    strategy = toy.trained(stream=toy.benchmark(stages=1).train_stream, train_epochs=8, lr=0.2)
+    stream = toy.benchmark(stages=1).train_stream
+    strategy = toy.trained(adversarial(), stream=stream, train_epochs=8, lr=0.2)
     samples = toy.benchmark().train_stream[0].dataset
     samples = samples.subset([i for i, y in enumerate(samples.targets) if y == 0])
 

@@ -3,6 +3,8 @@ import csv
 import json
 import math
 import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
@@ -121,7 +123,9 @@ def test_mean_and_deviation_in_every_format(tmp_path, tables):
     assert (taba["clean_mean"], taba["clean_std"], rcl["clean_std"]) == ("60", "20", "")
     markdown, latex = (re.sub(" +", " ", read(tmp_path, f"tables.{s}")) for s in ("md", "tex"))
     assert f"| taba | {' | '.join(expected)} |" in markdown
-    assert f"taba & {' & '.join(expected)} \\\\".replace("±", r"$\pm$") in latex
+    bold = [expected[0], *(f"\\textbf{{{cell}}}" for cell in expected[1:-1]), expected[-1]]
+    assert f"taba & {' & '.join(bold)} \\\\".replace("±", r"$\pm$") in latex
+    assert "rcl & 1 & 20.00 & 10.00" in latex and r"\label{tab:main-1}" in latex
 
 
 def test_a_sampled_attack_shows_its_size_interval_and_seeds(tmp_path, tables):
@@ -167,9 +171,9 @@ def test_rows_name_the_options_that_set_them_apart(tmp_path):
         save(tmp_path, mixed_rows=rows)
     save(tmp_path, "joint")
     save(tmp_path, "agem")
-    save(tmp_path, "rcl", eps=4 / 255)
+    save(tmp_path, "rcl", epochs=4)
     assert [row.label for row in only_comparison(tmp_path).rows] == [
-        "rcl (eps=4/255)",
+        "rcl (epochs=4)",
         "taba (mixed_rows=8)",
         "taba (mixed_rows=32)",
         "taba (mixed_rows=128)",
@@ -303,7 +307,7 @@ def test_forgetting_map_is_stage_by_experience(tmp_path):
     save(tmp_path, seed=1, clean=0.6)
     save(tmp_path, "joint", schedule=[10])
     panel, colour_bar = figures.forgetting(only_comparison(tmp_path))[0].axes
-    grid = panel.images[0].get_array().filled(np.nan)
+    grid = panel.collections[0].get_array().filled(np.nan)
     np.testing.assert_allclose(grid, [[15, np.nan], [10.5, 14.5]])
     assert colour_bar.get_ylabel() == "Robust accuracy, Margin (%)"
 
@@ -325,3 +329,58 @@ def test_runs_that_share_no_attack_get_no_robust_figure(tmp_path):
     assert cells(write_report(tmp_path), "rcl") == ["1", "60.00", "-", "-", "-", "1.5"]
     assert [path.name for path in tmp_path.glob("report/*.png")] == ["curves-1.png"]
     assert "only clean accuracy is drawn" in read(tmp_path, "index.html")
+
+
+def test_average_incremental_accuracy_and_forgetting(tmp_path, tables):
+    """Stages of 80, 70 and 60%. The first experience falls from 80 to 56, the second 72 to 60."""
+    save(tmp_path, schedule=(4, 7, 10))
+    text, (row,) = tables()
+    assert cells(text.partition("Over the stages")[2], "taba") == [
+        "70.00",
+        "17.50",
+        "18.00",
+        "6.75",
+    ]
+    assert (row["clean_average_mean"], row["margin_forgetting_mean"]) == ("70", "6.75")
+
+
+def test_runs_under_different_threats_share_no_table_or_figure(tmp_path):
+    for threat in ({}, {"eps": 4 / 255}, {"norm": "l2", "eps": 0.5}):
+        save(tmp_path, **threat)
+    titles = [c.title.rpartition(", ")[2] for c in compare(find_runs(tmp_path)[0])]
+    assert sorted(titles) == ["L2 0.5", "Linf 4/255", "Linf 8/255"]
+
+
+def test_methods_are_renamed_and_left_out(tmp_path):
+    for method in ("best", "rcl", "joint"):
+        save(tmp_path, method)
+    text = write_report(tmp_path, rename={"best": "Ours", "joint": "Upper"}, leave_out=["rcl"])
+    assert cells(text, "Ours") and "rcl" not in text + read(tmp_path, "tables.tex")
+    assert "Upper & 1 & 60.00" in read(tmp_path, "tables.tex")  # a ceiling is never bold
+    with pytest.raises(ValueError, match="No finished run has the method 'bset'"):
+        write_report(tmp_path, leave_out=["bset"])
+
+
+def test_figures_are_vector_pdfs_without_titles(tmp_path):
+    save(tmp_path)
+    write_report(tmp_path)
+    for name in ("curves", "tradeoff", "cost", "forgetting"):
+        pdf = (tmp_path / "report" / f"{name}-1.pdf").read_bytes()
+        assert pdf.startswith(b"%PDF") and b"/Subtype /Image" not in pdf and b"/Type3" not in pdf
+        assert getattr(figures, name)(only_comparison(tmp_path))[0].get_suptitle() == ""
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="there is no LaTeX")
+def test_the_latex_compiles(tmp_path, tables):
+    for method in (AWKWARD, "mixup-boundary", "[taba]", "taba"):
+        for seed in range(2):
+            save(tmp_path, method, seed, 0.5 + seed / 10, autoattack=0.1, **PAPER)
+    tables()
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    paper = preamble + r"\begin{document}\input{tables}\ref{tab:main-1}\end{document}"
+    (tmp_path / "report" / "paper.tex").write_text(paper)
+    for _ in range(2):
+        command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+        done = subprocess.run(command, cwd=tmp_path / "report", capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+    assert "undefined" not in done.stdout and "Overfull" not in done.stdout

@@ -1,22 +1,27 @@
 """A short training attack that lengthens itself when the model learns to defeat it."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from avalanche_robust.attacks.examined import attacking, likeliest
 from avalanche_robust.attacks.logits import check_count
+from avalanche_robust.attacks.margin import MarginAttack
 from avalanche_robust.attacks.norms import NormOrName
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.attacks.threat import Attack, Classifier
+from avalanche_robust.checks.faults import Unfit
 
 log = logging.getLogger(__name__)
 
 CHECKED_ROWS, ROWS_BETWEEN_CHECKS = 64, 4096
 # A sound short attack leaves few of its survivors to the long one, and a collapsed one most.
 COLLAPSED_SHARE, FEWEST_MISSES = 1 / 3, 8
+RUINED_SHARE = 0.75  # MarginAttack breaks up to half of even a sound PGD's survivors
 
 
 @dataclass
@@ -61,6 +66,29 @@ class AdaptivePGD:
             return self._short_and_long
         self._rows_until_check -= rows
         return self.current
+
+    def survivors(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+        """For each row, whether it withstands the attack in use, and whether `MarginAttack`."""
+        with attacking(model, x, y) as (model, x, y):
+            found = self.current(model, x, y), x
+            with suppress(Unfit):  # a gradient that misleads is the worst collapse
+                found = found[0], MarginAttack(self.eps, self.norm)(model, x, y)
+            survived, held = (model(points).argmax(dim=1) == y for points in found)
+        return torch.stack([survived, held & (found[1] is not x)], dim=1)
+
+    def review(self, survivors: Tensor) -> bool:
+        """Whether these `survivors` after an experience show a collapse, which it reports."""
+        survived, held = survivors.unbind(dim=1)
+        check = _Check(len(survived), int(survived.sum()), int((survived & ~held).sum()))
+        if collapsed := check.misses >= max(FEWEST_MISSES, RUINED_SHARE * check.survivors):
+            log.warning(
+                "Robustness has collapsed: %d of the %d samples that survived the training attack, "
+                "PGD-%d, fell to MarginAttack. Any further training uses PGD-%d. To mend this "
+                "stage, train it again with more attack steps or a lower learning rate.",
+                *(check.misses, check.survivors, self.current.steps, self.longest),
+            )
+            self.current = PGD(self.eps, self.longest, norm=self.norm)
+        return collapsed
 
     def _short_and_long(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
         with attacking(model, x, y, in_a_loop=True) as (model, x, y):

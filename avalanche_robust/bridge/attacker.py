@@ -1,5 +1,6 @@
 """A strategy's model during one experience: examined once, then attacked in every step."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,12 +21,14 @@ from avalanche_robust.bridge.scorer import Scorer, training_scorer
 from avalanche_robust.bridge.traits import any_trait
 from avalanche_robust.bridge.transforms import fitted_scale
 from avalanche_robust.bridge.watchdog import Watchdog
-from avalanche_robust.checks.modes import eval_mode
+from avalanche_robust.checks.modes import eval_mode, random_state_kept
 from avalanche_robust.checks.outputs import Reading
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
 from avalanche_robust.fast.graphs import GraphCache
 from avalanche_robust.method.pixels import PixelScale
-from avalanche_robust.method.rows import Rows
+from avalanche_robust.method.rows import Rows, join
+
+FINAL_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Attacker:
         self._scale: PixelScale | None = None  # one object: a CUDA graph reads it where it lies
         self._graphs = GraphCache()
         self._classes = 0
+        self._latest: deque[Rows] = deque(maxlen=8)
 
     def open(self, strategy: Any, layout: Layout, inputs: Rows, needs_features: bool) -> None:
         """Get ready for an epoch, whose first batch this is."""
@@ -78,6 +82,22 @@ class Attacker:
 
     def close(self) -> None:
         self._graphs.clear()
+        self._latest.clear()
+
+    def has_collapsed(self) -> bool:
+        """Whether the model has only learnt to defeat its short attack, going by the last rows."""
+        if not isinstance(attack := self.attack, AdaptivePGD) or not self._latest:
+            return False
+        last = self._latest[-1]
+        rows = join(
+            *(replace(r, y=r.labels) for r in self._latest if r.x.shape[1:] == last.x.shape[1:])
+        )
+
+        def verdicts(scorer: Scorer, x: Tensor, y: Tensor) -> Tensor:
+            return attack.survivors(self.fast_path.freeze(scorer, x), x, y)
+
+        with random_state_kept(last.x.device):
+            return attack.review(self._by_head(rows[-FINAL_ROWS:], verdicts, any_order=True))
 
     def shortcuts(self) -> list[str]:
         return self.fast_path.shortcuts.names() + ["CUDA graphs"] * self._graphs.has_replayed
@@ -98,6 +118,7 @@ class Attacker:
         if isinstance(self.scorer.head, BatchPrototypes):
             with eval_mode(self.scorer), torch.no_grad():
                 self.scorer.head.observe(self.scorer.outputs(rows.x), rows.labels)
+        self._latest.append(rows)
         return rows
 
     def attacked(self, rows: Rows) -> Tensor:

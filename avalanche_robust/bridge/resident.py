@@ -76,22 +76,32 @@ def resident(loader: Any, device: torch.device) -> Any:
         return loader
     if x.nbytes * sum(len(dataset) for dataset in datasets) > MAX_BYTES:
         return loader
+    if (augment := crop_and_flip(datasets, x)) is None or not all(map(_is_known, datasets)):
+        return loader
+    return ResidentLoader(loader, datasets, augment, device)
+
+
+def crop_and_flip(datasets: list[Any], x: Tensor) -> CropAndFlip | None:
+    """What sets their training images, which are like `x`, apart; None if it is anything else."""
     recipes = {
         _recipe(training, evaluation, x)
         for dataset in datasets
         for training, evaluation in zip(pipelines(dataset), pipelines(dataset.eval()), strict=True)
     }
-    if len(recipes) > 1 or (recipe := recipes.pop()) is None:
-        return loader
-    return ResidentLoader(loader, datasets, recipe[0], device)
+    return recipe[0] if len(recipes) == 1 and (recipe := recipes.pop()) else None
+
+
+def _is_known(dataset: Any) -> bool:
+    """Whether reading it once gives what reading it in each epoch would."""
+    return all(
+        all(type(d).__module__.partition(".")[0] in KNOWN_PACKAGES for d in pipeline.datasets)
+        and all(type(transform) in POINTWISE for transform in pipeline.transforms)
+        for pipeline in pipelines(dataset.eval())
+    )
 
 
 def _recipe(training: Pipeline, evaluation: Pipeline, x: Tensor) -> tuple[CropAndFlip, str] | None:
     """The augmentation and the rest, if a crop and a flip are all that set training apart."""
-    if any(type(d).__module__.partition(".")[0] not in KNOWN_PACKAGES for d in training.datasets):
-        return None
-    if not all(type(transform) in POINTWISE for transform in evaluation.transforms):
-        return None
     padding, flip_probability = 0, 0.0
     rest: list[Any] = []
     for transform in training.transforms:

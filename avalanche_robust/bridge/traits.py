@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.distributed import DistributedHelper
 from avalanche.models.packnet import PackNetPlugin
 from avalanche.training import plugins, supervised
@@ -17,6 +18,7 @@ from avalanche.training.templates import SupervisedMetaLearningTemplate
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import TensorDataset
 
 from avalanche_robust.bridge import adapters
 from avalanche_robust.bridge.heads import BatchPrototypes, Prototypes
@@ -186,6 +188,27 @@ def check_plugins_are_called(strategy: Any) -> None:
                 f"so it trains without {', '.join(lost)}. Add each with "
                 "strategy.plugins.insert(0, plugin)."
             )
+
+
+def stored_samples(strategy: Any) -> list[Any]:
+    """The datasets of exemplars that a strategy or its plugins hold."""
+    stores = []
+    for owner in (strategy, *_with_parts(strategy.plugins)):
+        if isinstance(owner, _ICaRLPlugin) and owner.x_memory:
+            labels = torch.tensor([int(y) for labels in owner.y_memory for y in labels])
+            rows = TensorDataset(torch.cat(owner.x_memory).cpu(), labels)
+            stores.append(
+                AvalancheDataset(
+                    [rows], data_attributes=[DataAttribute(labels.tolist(), "targets")]
+                )
+            )
+        elif isinstance(owner, plugins.AGEMPlugin):
+            stores += owner.buffers
+        elif isinstance(
+            buffer := getattr(owner, "__dict__", {}).get("storage_policy"), ExemplarsBuffer
+        ):
+            stores.append(buffer.buffer)
+    return [store for store in stores if len(store)]
 
 
 def replays_from(owners: list[Any], buffer: ExemplarsBuffer) -> bool:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -21,7 +21,8 @@ def eval_mode(model: object) -> Iterator[None]:
         return
     modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
+        with suppress(NotImplementedError):  # an exported program has one mode only
+            model.eval()
         yield
     finally:
         for module, training in modes:

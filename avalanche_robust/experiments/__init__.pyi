@@ -3,7 +3,9 @@ from .methods import Setup as Setup
 from .protocol.benchmark import split_benchmark as split_benchmark
 from .protocol.config import preset as preset
 from .report import write_report as write_report
+from .store.export import export as export
 from .store.saved import evaluate as evaluate
 from .store.saved import load_model as load_model
 from .training.comparison import compare as compare
+from .training.extension import extend as extend
 from .training.runner import run as run

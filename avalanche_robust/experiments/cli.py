@@ -11,12 +11,19 @@ import tyro
 from tyro.conf import Positional, arg
 
 from avalanche_robust import experiments
-from avalanche_robust.experiments.protocol.config import AttackName, Config, Protocol, preset
+from avalanche_robust.experiments.protocol.config import (
+    AttackName,
+    Config,
+    LogName,
+    NormName,
+    Protocol,
+    preset,
+)
 from avalanche_robust.experiments.protocol.names import run_folder
 from avalanche_robust.experiments.store.results import find_results
 
 EXPECTED = (ValueError, OSError, FloatingPointError)
-LISTS = ("--seeds", "--methods", "--attacks")
+LISTS = ("--seeds", "--methods", "--attacks", "--log", "--leave-out")
 
 
 @dataclass
@@ -28,11 +35,13 @@ class Run:
     """By default runs/DATA-PRESET/METHOD/seed-N."""
     trust_checkpoint: bool = False
     """Open a checkpoint that was signed elsewhere, as in another container. It can run code."""
+    log: tuple[LogName, ...] = ()
+    """Where each stage's figures go too."""
 
     def execute(self) -> None:
         config = self.config
         out = self.out or run_folder(_default_folder(config), config.method, config.seed)
-        _show(experiments.run(config, out, trust_checkpoint=self.trust_checkpoint))
+        _show(experiments.run(config, out, trust_checkpoint=self.trust_checkpoint, log=self.log))
         print(f"Saved in {out}")
 
 
@@ -52,6 +61,8 @@ class Compare:
     """Train on this Ray cluster, such as auto or HOST:6379."""
     trust_checkpoint: bool = False
     """Open checkpoints that were signed elsewhere, as in another container. They can run code."""
+    log: tuple[LogName, ...] = ()
+    """Where each stage's figures go too."""
 
     def execute(self) -> None:
         out = self.out or _default_folder(self.protocol)
@@ -67,9 +78,17 @@ class Report:
     """Write tables, figures and an HTML page for the runs in a folder."""
 
     folder: Positional[Path]
+    rename: tuple[str, ...] = ()
+    """Other labels for methods, as in 'best=Ours'."""
+    leave_out: tuple[str, ...] = ()
+    """Methods that the report does without."""
 
     def execute(self) -> None:
-        print(experiments.write_report(**vars(self)))
+        pairs = [re.fullmatch(r"((?:[^(=]|\(.*?\))+)=(.+)", pair) for pair in self.rename]
+        if not all(pairs):
+            raise ValueError(f"--rename takes OLD=NEW, but got {self.rename}.")
+        rename = {pair[1]: pair[2] for pair in pairs if pair}
+        print(experiments.write_report(self.folder, rename=rename, leave_out=self.leave_out))
         print(f"The report is in {self.folder / 'report'}")
 
 
@@ -83,6 +102,10 @@ class Evaluate:
     """The size of a sample of the test set; by default the run's own limits."""
     all_stages: bool = False
     """By default only the last stage is attacked."""
+    eps: float | None = None
+    """Another radius than the run's."""
+    norm: NormName | None = None
+    """Another norm than the run's."""
     data: str | None = None
     """Where the run's data are now, if they have moved."""
     model: str | None = None
@@ -100,20 +123,67 @@ class Evaluate:
         _exit_if_any(failures)
 
 
+@dataclass
+class Extend:
+    """Teach a finished run new classes, from its saved model and memory, as a new run."""
+
+    folder: Positional[Path]
+    data: str
+    """The new classes. Its test split may hold the old ones too."""
+    out: Path
+    stages: int = 1
+    epochs: int | None = None
+    """By default the run's."""
+    holdout: float = 0.0
+    method: str | None = None
+    """FILE.py:FUNCTION, if the run used a method of your own."""
+    model: str | None = None
+    """FILE.py:FUNCTION, if the run used a network of your own."""
+    device: str = "auto"
+    trust_checkpoint: bool = False
+
+    def execute(self) -> None:
+        options = {name: value for name, value in vars(self).items() if value is not None}
+        _show(experiments.extend(options.pop("folder"), **options))
+        print(f"Saved in {self.out}")
+
+
+@dataclass
+class Export:
+    """Write a run's model as a file that torch.export.load opens without this package."""
+
+    folder: Positional[Path]
+    out: Path | None = None
+    """By default model.pt2 in the run's folder."""
+    stage: int | None = None
+    """By default the last."""
+    model: str | None = None
+    """FILE.py:FUNCTION, if the run used a network of your own."""
+
+    def execute(self) -> None:
+        print(f"Saved as {experiments.export(self.folder, self.out, self.stage, self.model)}")
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = _as_tyro_reads_them(sys.argv[1:] if arguments is None else arguments)
     try:
-        # The preset decides the other options' defaults, so it is read first.
+        # These decide the other options' defaults, so they are read first.
         early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        early.add_argument("--preset")
         early.add_argument("--data", default="digits")
-        chosen = early.parse_known_args(arguments)[0]
-        protocol = preset(chosen.preset, chosen.data)
+        early.add_argument("--freeze", action="store_true")
+        for option in ("--preset", "--norm", "--optimizer", "--model"):
+            early.add_argument(option)
+        for option in ("--mem-size", "--mem-per-class"):
+            early.add_argument(option, type=int)
+        chosen = {k: v for k, v in vars(early.parse_known_args(arguments)[0]).items() if v}
+        protocol = preset(chosen.pop("preset", None), chosen.pop("data", ""), **chosen)
         commands = (
             Annotated[Run, tyro.conf.subcommand("run", default=Run(protocol.config("taba", 0)))]
             | Annotated[Compare, tyro.conf.subcommand("compare", default=Compare(protocol))]
             | Annotated[Report, tyro.conf.subcommand("report")]
             | Annotated[Evaluate, tyro.conf.subcommand("evaluate")]
+            | Annotated[Extend, tyro.conf.subcommand("extend")]
+            | Annotated[Export, tyro.conf.subcommand("export")]
         )
         tyro.cli(commands, args=arguments, prog="avalanche-robust").execute()
     except EXPECTED as error:
@@ -150,6 +220,9 @@ def _as_tyro_reads_them(arguments: list[str]) -> list[str]:
             argument = value
         if option == "--eps" and (match := re.fullmatch(r"(\d+\.?\d*)/([1-9]\d*)", argument)):
             argument = repr(float(match[1]) / int(match[2]))
+        if option == "--class-order" and result[-1:] != [option] and argument != option:
+            result[-1] += f",{argument}"
+            continue
         is_list = option in LISTS and "(" not in argument and ".py:" not in argument
         result += filter(None, argument.split(",")) if is_list else [argument]
     return result

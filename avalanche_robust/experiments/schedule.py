@@ -1,6 +1,8 @@
 """The learning-rate schedule and the progress bar of a run."""
 
 import sys
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -9,6 +11,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 from tqdm import tqdm
 
 from avalanche_robust.plugins.state import Versioned
+
+WARM_UP_STEPS, TIMED_SECONDS = 5, 5
 
 
 class OneCyclePlugin(Versioned, SupervisedPlugin):
@@ -40,7 +44,10 @@ class OneCyclePlugin(Versioned, SupervisedPlugin):
 
 
 class ProgressBar(BaseLogger):
-    """One bar for each experience."""
+    """One bar for each experience, and an estimate of the time that training still takes."""
+
+    announced_as: str | None = None  # who the estimate is of; None for no estimate
+    later: Sequence[int] = ()  # the sizes of the experiences to come
 
     def __init__(self, shown: bool = True) -> None:
         super().__init__()
@@ -59,7 +66,28 @@ class ProgressBar(BaseLogger):
 
     def after_training_iteration(self, strategy: Any, metric_values: list) -> None:
         self.bar.update()
+        steps, total = (
+            strategy.clock.train_exp_iterations,
+            strategy.train_epochs * len(strategy.dataloader),
+        )
+        if steps == min(WARM_UP_STEPS, total // 3):
+            self._started = time.perf_counter(), steps
+        elif self.announced_as and steps > min(WARM_UP_STEPS, total // 3):
+            self._estimate(strategy, steps, total)
+
+    def _estimate(self, strategy: Any, steps: int, total: int) -> None:
+        started, first = self._started
+        if (elapsed := time.perf_counter() - started) < TIMED_SECONDS and steps < total - 1:
+            return
+        stages = 1 + sum(self.later) / len(strategy.experience.dataset)
+        seconds = elapsed / (steps - first) * (total * stages - steps)
+        amount = f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+        # Replay, a teacher and mixing all start in the second stage.
+        word = "at least" if self.later and strategy.clock.train_exp_counter == 0 else "about"
+        tqdm.write(f"{self.announced_as}: training will take {word} {amount} more, by estimate")
+        self.announced_as = None
 
     def after_training_exp(self, strategy: Any, metric_values: list) -> None:
-        self.bar.close()
+        if self.bar is not None:
+            self.bar.close()
         self.bar = None

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.attacks.threat import Attack, check_attack
 from avalanche_robust.bridge.attacker import Attacker
+from avalanche_robust.bridge.batches import unaugmented
 from avalanche_robust.bridge.clean_rows import CleanRowAlarm
 from avalanche_robust.bridge.features import layer_name
 from avalanche_robust.bridge.loop import TrainingLoop, never_called
@@ -17,7 +18,8 @@ from avalanche_robust.bridge.overrides import NextCall, override
 from avalanche_robust.bridge.resident import resident
 from avalanche_robust.bridge.stages import Stages, is_online
 from avalanche_robust.bridge.traits import check_strategy
-from avalanche_robust.fast.frozen import FastPath
+from avalanche_robust.checks.modes import eval_mode
+from avalanche_robust.fast.frozen import FastPath, FrozenModel
 from avalanche_robust.method.pixels import Bounds, PixelScale
 from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.recipe import Recipe, find_plugins
@@ -43,6 +45,7 @@ class AdversarialTrainingPlugin(Recipe):
     """
 
     drives_steps = True
+    has_collapsed = False  # whether the last experience ended on false robustness
     transient = ("attacker", "last_step", "_loaders")
 
     def __init__(
@@ -113,6 +116,9 @@ class AdversarialTrainingPlugin(Recipe):
         NextCall.cancel(strategy)
         self._epoch_announced, self._loaders, self.last_step = False, None, None
         if self.attacker is not None:
+            self.has_collapsed = (
+                not is_online(strategy.experience) and self.attacker.has_collapsed()
+            )
             self.attacker.close()
         super().after_training_exp(strategy, **kwargs)
 
@@ -147,3 +153,13 @@ class AdversarialTrainingPlugin(Recipe):
     def _upgrade(self, state: dict[str, Any]) -> None:
         del state["_scale_in_use"], state["_graphs"]
         state.update(parts=[], features=None)
+
+
+def clean_batches(strategy: Any, dataset: Any) -> Iterator[tuple[FrozenModel, Tensor, Tensor]]:
+    """A dataset's unaugmented pixels and labels, each batch with the model as attacks take it."""
+    attacker = find_plugins(strategy, AdversarialTrainingPlugin)[0].attacker
+    for _, rows in unaugmented(strategy, dataset, 128, many_heads=False):
+        x = attacker.scorer.scale.undo(rows.x).clamp(0, 1)
+        with eval_mode(attacker.scorer):
+            model = attacker.fast_path.freeze(attacker.scorer, x)
+        yield model, x, rows.labels

@@ -1,8 +1,11 @@
 """iCaRL's memory as an Avalanche buffer."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+from avalanche.benchmarks.utils.utils import concat_datasets
 from avalanche.training.storage_policy import ExemplarsBuffer
 from torch import Tensor, nn
 
@@ -23,16 +26,33 @@ class HerdingBuffer(Versioned, ExemplarsBuffer):
 
     Args:
         max_size: How many samples it holds.
+        per_class: Whether that is the size for each class, so that the memory grows.
+        herding: False chooses the samples at random.
         features: As for `AdversarialTrainingPlugin`, whose choice it follows by default.
     """
 
     buffer: Any
+    per_class, herding = False, True
     features: str | nn.Module | None = None
 
-    def __init__(self, max_size: int, *, features: str | nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        per_class: bool = False,
+        herding: bool = True,
+        features: str | nn.Module | None = None,
+    ) -> None:
         super().__init__(checked_size(max_size))
-        self.features = features
-        self.positions: dict[ClassKey, list[int]] = {}  # of each class's samples in `buffer`
+        self.per_class, self.herding, self.features = per_class, herding, features
+        self.clear()
+
+    def clear(self) -> None:
+        self.buffer = concat_datasets([])
+        self.positions: dict[ClassKey, Sequence[int]] = {}  # of each class's samples in `buffer`
+
+    def capacity(self, classes: int) -> int:
+        return self.max_size * (classes if self.per_class else 1)
 
     def update(self, strategy: Any, **kwargs: Any) -> None:
         self.post_adapt(strategy, strategy.experience)
@@ -41,13 +61,7 @@ class HerdingBuffer(Versioned, ExemplarsBuffer):
         self.update_from_dataset(agent, exp.dataset)
 
     def update_from_dataset(self, agent: Any, dataset: Any) -> None:
-        arrivals = defaultdict(list)
-        for position, key in enumerate(class_keys(dataset, agent), start=len(self.buffer)):
-            arrivals[key].append(position)
-        data = self.buffer.concat(dataset) if len(self.buffer) else dataset
-        candidates = self.positions | {
-            key: self.positions.get(key, []) + arrivals[key] for key in sorted(arrivals)
-        }
+        data, candidates, arrivals = self._candidates(agent, dataset)
         for key, quota in self._quotas(candidates).items():
             if key in arrivals and quota:
                 order = self.priorities(agent, data.subset(candidates[key]), quota)
@@ -56,6 +70,8 @@ class HerdingBuffer(Versioned, ExemplarsBuffer):
 
     def priorities(self, agent: Any, samples: Any, count: int) -> list[int]:
         """The best `count` of one class's samples, best first."""
+        if not self.herding:
+            return torch.randperm(len(samples))[:count].tolist()
         return herding_order(features_of(agent, samples, self.features), count)
 
     def resize(self, strategy: Any, new_size: int) -> None:
@@ -63,11 +79,25 @@ class HerdingBuffer(Versioned, ExemplarsBuffer):
         if self.positions:
             self._keep(self.buffer, self.positions)
 
-    def _quotas(self, candidates: dict[ClassKey, list[int]]) -> dict[ClassKey, int]:
-        shares = quotas(self.max_size, [len(positions) for positions in candidates.values()])
+    def _candidates(
+        self, agent: Any, dataset: Any
+    ) -> tuple[Any, dict[ClassKey, Any], list[ClassKey]]:
+        """The memory and `dataset` as one, each class's places there, and the classes that came."""
+        arrivals = defaultdict(list)
+        for position, key in enumerate(class_keys(dataset, agent), start=len(self.buffer)):
+            arrivals[key].append(position)
+        joined = {key: [*self.positions.get(key, []), *arrivals[key]] for key in sorted(arrivals)}
+        data = self.buffer.concat(dataset) if len(self.buffer) else dataset
+        return data, self.positions | joined, list(joined)
+
+    def _quotas(self, candidates: dict[ClassKey, Any]) -> dict[ClassKey, int]:
+        sizes = [len(positions) for positions in candidates.values()]
+        if self.per_class:
+            sizes = [min(size, self.max_size) for size in sizes]
+        shares = quotas(self.capacity(len(sizes)), sizes)
         return dict(zip(candidates, shares, strict=True))
 
-    def _keep(self, data: Any, candidates: dict[ClassKey, list[int]]) -> None:
+    def _keep(self, data: Any, candidates: dict[ClassKey, Any]) -> None:
         kept: list[int] = []
         self.positions = {}
         for key, quota in self._quotas(candidates).items():

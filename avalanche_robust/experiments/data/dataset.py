@@ -14,6 +14,11 @@ class Data:
     """NCHW images with int64 labels that index `class_names`.
 
     Images are uint8, or float32 in [0, 1] where 8 bits would not hold them exactly.
+
+    Attributes:
+        stage_train: Each training image's stage, for domains and benchmarks; `stage_test` likewise.
+        tasks: Each class's task label, if a benchmark has them.
+        augment: The augmentation that a benchmark's own transforms amount to.
     """
 
     x_train: Tensor
@@ -21,14 +26,18 @@ class Data:
     x_test: Tensor
     y_test: Tensor
     class_names: list[str]
+    stage_train: Tensor | None = None
+    stage_test: Tensor | None = None
+    tasks: list[int] | None = None
+    augment: str | None = None
 
     def fingerprint(self) -> str:
         """A short hash of the images and labels in their order, whatever file they came from."""
         digest = hashlib.sha256()
-        for tensor in (self.x_train, self.y_train, self.x_test, self.y_test):
+        for tensor in (value for value in vars(self).values() if isinstance(value, Tensor)):
             array = tensor.contiguous().numpy()
             digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(array.data)
+            digest.update(array.reshape(-1).data)
         return digest.hexdigest()[:16]
 
 

@@ -1,12 +1,12 @@
 """A data set as `train/CLASS/*` and `test/CLASS/*`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .dataset import Data
 from .images import read_images
-from .labels import canonical, from_named_labels, name_order, ordered_classes, some
+from .labels import OR_HOLDOUT, canonical, from_named_labels, name_order, ordered_classes, some
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -17,25 +17,32 @@ IMAGE_SUFFIXES = frozenset(
 SYSTEM_FILES = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 
-def load_folder(root: Path) -> Data:
-    train_paths, train_labels = _list_split(_find_split(root, TRAIN_NAMES))
-    test_paths, test_labels = _list_split(_find_split(root, TEST_NAMES))
-    classes = ordered_classes(train_labels, test_labels)
+def load_folder(root: Path, needs_test: bool, known: Sequence[str]) -> Data:
+    train, test = (_find_split(root, names) for names in (TRAIN_NAMES, TEST_NAMES))
+    found = some(entry.name for entry in _entries(root)) or "nothing"
+    if train is None and (test is not None or not any(e.is_dir() for e in _entries(root))):
+        raise FileNotFoundError(
+            f"{root} has no folder named {' or '.join(TRAIN_NAMES)}; it holds {found}. Give the "
+            "folder that holds train/CLASS/* and test/CLASS/*, or CLASS/* alone, or an .npz file."
+        )
+    if train is None and (
+        inner := [e for e in _entries(root) if e.is_dir() and _find_split(e, TRAIN_NAMES)]
+    ):
+        raise FileNotFoundError(f"{root} has no folder named train, but {inner[0]} has. Give that.")
+    if needs_test and test is None:
+        raise FileNotFoundError(
+            f"{root} has no folder named {' or '.join(TEST_NAMES)}; it holds {found}. {OR_HOLDOUT}"
+        )
+    train_paths, train_labels = _list_split(train or root)
+    test_paths, test_labels = _list_split(test) if test else ([], [])
+    classes = ordered_classes(train_labels, test_labels, known)
     x_train, x_test = read_images(train_paths, test_paths)
     return from_named_labels(x_train, train_labels, x_test, test_labels, classes)
 
 
-def _find_split(root: Path, names: tuple[str, ...]) -> Path:
-    entries = _entries(root)
-    for name in names:
-        for entry in entries:
-            if entry.name.lower() == name and entry.is_dir():
-                return entry
-    found = some(entry.name for entry in entries) or "nothing"
-    raise FileNotFoundError(
-        f"{root} has no folder named {' or '.join(names)}; it holds {found}. Give the folder that "
-        "holds train/CLASS/* and test/CLASS/*, or an .npz file."
-    )
+def _find_split(root: Path, names: tuple[str, ...]) -> Path | None:
+    folders = [entry for entry in _entries(root) if entry.is_dir()]
+    return next((f for name in names for f in folders if f.name.lower() == name), None)
 
 
 def _list_split(split: Path) -> tuple[list[Path], list[str]]:

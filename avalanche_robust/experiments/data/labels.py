@@ -3,10 +3,14 @@
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from .dataset import Data, from_arrays
+
+OR_HOLDOUT = "Add a test split, or pass --holdout 0.2 to measure on a fifth of the training images."
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:
@@ -53,23 +57,23 @@ def label_names(y: np.ndarray, key: str) -> list[str]:
     return [str(int(label)) for label in y.tolist()]
 
 
-def ordered_classes(train: Iterable[str], test: Iterable[str]) -> list[str]:
-    """The classes, which both splits must hold."""
+def ordered_classes(train: Iterable[str], test: Iterable[str], known: Sequence[str]) -> list[str]:
+    """The classes, which both splits must hold. A test split may have `known` ones too."""
     in_train, in_test = set(train), set(test)
-    if unknown := sorted(in_test - in_train):
+    if unknown := sorted(in_test - in_train - set(known)):
         raise ValueError(
             f"The test set has classes that the training set lacks: {some(unknown)}. The "
             f"training set has {some(sorted(in_train))}. Name the classes alike in both, or "
             "remove those test images."
         )
-    if untested := sorted(in_train - in_test):
+    if in_test and (untested := sorted(in_train - in_test)):
         raise ValueError(
             f"These classes have no test images, so they cannot be measured: {some(untested)}. "
             "Move some of their images to the test set, or remove the classes."
         )
-    if len(in_train) < 2:
+    if len(in_train) + len(known) < 2:
         raise ValueError(f"The only class is {some(in_train)}. Classifying needs two or more.")
-    return sorted(in_train, key=name_order)
+    return sorted(in_train | in_test, key=name_order)
 
 
 def from_named_labels(
@@ -82,3 +86,19 @@ def from_named_labels(
     number = {name: index for index, name in enumerate(classes)}
     y_train, y_test = ([number[name] for name in names] for names in (train, test))
     return from_arrays(x_train, y_train, x_test, y_test, classes)
+
+
+def after_known(data: Data, known: Sequence[str]) -> Data:
+    """The same data, with the `known` classes numbered first."""
+    if not known:
+        return data
+    if again := {data.class_names[y] for y in data.y_train.unique().tolist()} & set(known):
+        raise ValueError(
+            f"The run has learnt classes named {some(sorted(again))} already. Give the new classes "
+            "other names or numbers, and keep old ones in the test split only."
+        )
+    names = list(dict.fromkeys([*known, *data.class_names]))
+    labels = torch.tensor([names.index(name) for name in data.class_names])
+    return replace(
+        data, y_train=labels[data.y_train], y_test=labels[data.y_test], class_names=names
+    )

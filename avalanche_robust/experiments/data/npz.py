@@ -2,17 +2,19 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
 
 from .dataset import Data
-from .labels import from_named_labels, label_names, ordered_classes, some
+from .labels import OR_HOLDOUT, from_named_labels, label_names, ordered_classes, some
 from .memory import check_fits
 from .pixels import as_floats, to_pixels
 
@@ -32,12 +34,25 @@ class Entry(NamedTuple):
         return math.prod(self.shape)
 
 
-def load_npz(path: Path) -> Data:
+def load_npz(path: Path, needs_test: bool, known: Sequence[str]) -> Data:
     with _naming_damage(path):
         archive = ZipFile(path)
     with archive:
-        x_train, y_train = _find_split(archive, ("train",))
-        x_test, y_test = _find_split(archive, TEST_NAMES)
+        keys = {n.lower()[:-4]: n[:-4] for n in archive.namelist() if n.endswith(".npy")}
+        if (found := _find_split(archive, keys, ("train", ""))) is None:
+            raise ValueError(
+                f"{path} has no x_train; it holds {some(keys.values(), 8) or 'no arrays'}. Save it "
+                "with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
+            )
+        tested = _find_split(archive, keys, TEST_NAMES)
+        if needs_test and tested is None:
+            raise ValueError(
+                f"{path} has no x_test; it holds {some(keys.values(), 8)}. {OR_HOLDOUT}"
+            )
+        (x_train, y_train), (x_test, y_test) = found, tested or found
+        domains = [
+            _read(archive, _header(archive, keys[k])) for k in ("d_train", "d_test") if k in keys
+        ]
         check_fits(
             f"{path} (images {x_train.shape} and {x_test.shape})",
             stored_bytes=x_train.size + x_test.size,
@@ -51,8 +66,9 @@ def load_npz(path: Path) -> Data:
         train_labels, test_labels = (
             label_names(_read(archive, y), y.key) for y in (y_train, y_test)
         )
-        classes = ordered_classes(train_labels, test_labels)
-        train, test = (to_pixels(_read(archive, x), x.key) for x in (x_train, x_test))
+        classes = ordered_classes(train_labels, test_labels, known)
+        train = to_pixels(_read(archive, x_train), x_train.key)
+        test = to_pixels(_read(archive, x_test), x_test.key) if tested else train[:0]
 
     if train.shape[1:] != test.shape[1:]:
         raise ValueError(
@@ -63,16 +79,30 @@ def load_npz(path: Path) -> Data:
         train = as_floats(train, 255, x_train.key)
     elif test.dtype == np.uint8 != train.dtype:
         test = as_floats(test, 255, x_test.key)
-    return from_named_labels(train, train_labels, test, test_labels, classes)
+    data = from_named_labels(train, train_labels, test, test_labels[: len(test)], classes)
+    return _with_domains(data, domains)
 
 
-def _find_split(archive: ZipFile, names: tuple[str, ...]) -> tuple[Entry, Entry]:
+def _with_domains(data: Data, domains: list[np.ndarray]) -> Data:
+    """Arrays that are not one domain for each image are something else, and are left alone."""
+    if [d.shape for d in domains] != [y.shape for y in (data.y_train, data.y_test) if len(y)]:
+        return data
+    names, stages = np.unique(np.concatenate(domains), return_inverse=True)
+    train, test = torch.from_numpy(stages).split([len(data.y_train), len(data.y_test)])
+    return (
+        replace(data, stage_train=train, stage_test=test)
+        if len(train.unique()) == len(names)
+        else data
+    )
+
+
+def _find_split(
+    archive: ZipFile, spelling: dict[str, str], names: tuple[str, ...]
+) -> tuple[Entry, Entry] | None:
     """The images and labels of the first of `names` that the file holds."""
-    keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    spelling = {key.lower(): key for key in keys}
     for name in names:
         for pair in KEY_PAIRS:
-            x_key, y_key = (pattern.format(name) for pattern in pair)
+            x_key, y_key = (pattern.format(name).strip("_") for pattern in pair)
             if x_key not in spelling:
                 continue
             if y_key not in spelling:
@@ -84,10 +114,7 @@ def _find_split(archive: ZipFile, names: tuple[str, ...]) -> tuple[Entry, Entry]
                     "for each image, along the first axis."
                 )
             return x, y
-    raise ValueError(
-        f"{archive.filename} has no x_{names[0]}; it holds {some(keys, 8) or 'no arrays'}. Save it "
-        "with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
-    )
+    return None
 
 
 def _header(archive: ZipFile, key: str) -> Entry:

@@ -4,47 +4,70 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from avalanche.training import supervised as avalanche
-from torchvision.transforms import Compose
+from torchvision.transforms import Compose, ConvertImageDtype
 
 from avalanche_robust.experiments.methods.setup import Setup
 from avalanche_robust.experiments.protocol.benchmark import augmentation
 
 
 def icarl(setup: Setup) -> Any:
-    model = setup.model(masked=False)  # its binary loss trains the unseen classes' outputs too
-    setup.used["head"] = "nearest-mean"
+    setup.require_memory(compressed=False)
+    # Its binary loss trains the unseen classes' outputs too.
+    model, each = setup.model(nearest_mean=True, masked=False), setup.config.mem_per_class
+    steps = [*augmentation(setup.config, setup.shape), ConvertImageDtype(torch.float32)]
     return avalanche.ICaRL(
         feature_extractor=model.feature_extractor,
-        classifier=model.classifier,
-        memory_size=setup.mem_size,
-        fixed_memory=True,
-        buffer_transform=Compose(augmentation(setup.config, setup.shape)),
+        classifier=getattr(model, "train_classifier", None) or model.classifier,
+        memory_size=each or setup.mem_size,
+        fixed_memory=not each,
+        buffer_transform=Compose(steps),
         **setup.options(model, lr_factor=setup.binary_lr_factor),
     )
 
 
 def agem(setup: Setup, **own: Any) -> Any:
+    setup.require_memory(compressed=False)
     each, batch = setup.mem_size // setup.config.stages, setup.config.batch_size
     return setup.strategy(avalanche.AGEM, **{"patterns_per_exp": each, "sample_size": batch} | own)
 
 
 def der(setup: Setup, **own: Any) -> Any:
+    setup.require_memory(compressed=False)
     # It regresses on stored logits, which must not be masks.
-    return with_replay_batches(avalanche.DER, setup, model=setup.model(masked=False), **own)
+    options = {"mem_size": setup.mem_size, "batch_size_mem": _replay_rows(setup)} | own
+    strategy = setup.strategy(avalanche.DER, model=setup.model(masked=False), **options)
+    if setup.config.mem_per_class:
+        strategy.storage_policy = type(strategy.storage_policy)(
+            setup.mem_size, False, setup.classes
+        )
+    return strategy
 
 
-def with_replay_batches(kind: type, setup: Setup, **own: Any) -> Any:
-    rows = min(setup.config.batch_size, setup.mem_size)  # with more, these would never replay
-    return with_memory(kind, setup, **{"batch_size_mem": rows} | own)
+def er_ace(setup: Setup, **own: Any) -> Any:
+    return with_memory(avalanche.ER_ACE, setup, **{"batch_size_mem": _replay_rows(setup)} | own)
 
 
 def with_memory(kind: type, setup: Setup, **own: Any) -> Any:
-    return setup.strategy(kind, mem_size=setup.mem_size, **own)
+    setup.require_memory()
+    strategy = setup.strategy(kind, mem_size=setup.mem_size, **own)
+    for owner in (strategy, *strategy.plugins) if setup.has_special_memory else ():
+        if "storage_policy" in vars(owner):
+            owner.storage_policy = setup.buffer(herding=False)
+    return strategy
 
 
 def without_memory(kind: type, setup: Setup, **own: Any) -> Any:
     return setup.strategy(kind, **own)
+
+
+def _replay_rows(setup: Setup) -> int:
+    """With more than the memory holds, these strategies would never replay."""
+    config, held = setup.config, setup.mem_size
+    if config.mem_per_class:
+        held = config.mem_per_class * (config.first_stage or setup.classes // config.stages)
+    return min(config.batch_size, held)
 
 
 BASELINES: dict[str, Callable[..., Any]] = {
@@ -55,6 +78,6 @@ BASELINES: dict[str, Callable[..., Any]] = {
     "gdumb": partial(with_memory, avalanche.GDumb),
     "agem": agem,
     "der": der,
-    "er_ace": partial(with_replay_batches, avalanche.ER_ACE),
+    "er_ace": er_ace,
     "icarl": icarl,
 }

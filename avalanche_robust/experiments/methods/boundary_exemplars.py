@@ -3,10 +3,7 @@
 from typing import Any
 
 from avalanche_robust.attacks.threat import Attack
-from avalanche_robust.bridge.batches import unaugmented
-from avalanche_robust.bridge.scorer import training_scorer
-from avalanche_robust.bridge.transforms import fitted_scale
-from avalanche_robust.fast.frozen import FastPath
+from avalanche_robust.plugins.adversarial import clean_batches
 from avalanche_robust.plugins.buffer import HerdingBuffer
 
 
@@ -17,14 +14,13 @@ class BoundaryExemplarBuffer(HerdingBuffer):
     """
 
     def __init__(
-        self, max_size: int, attack: Attack, share: float = 0.5, fast: bool = True
+        self, max_size: int, attack: Attack, share: float = 0.5, per_class: bool = False
     ) -> None:
-        super().__init__(max_size)
+        super().__init__(max_size, per_class=per_class)
         if not 0 <= share <= 1:
             raise ValueError(f"share is {share}; it must lie in [0, 1].")
         self.attack = attack
         self.share = share
-        self.fast = fast
 
     def priorities(self, agent: Any, samples: Any, count: int) -> list[int]:
         herded = super().priorities(agent, samples, count)
@@ -37,13 +33,7 @@ class BoundaryExemplarBuffer(HerdingBuffer):
         return list(order)
 
     def _fooled(self, strategy: Any, samples: Any) -> list[int]:
-        batches = list(unaugmented(strategy, samples, 128, many_heads=False))
-        layout, first = batches[0]
-        scorer = training_scorer(strategy, fitted_scale(None, samples, first.x), layout)
-        fast_path = FastPath(self.fast)
         verdicts: list[bool] = []
-        for _, rows in batches:
-            x, y = scorer.scale.undo(rows.x), rows.labels
-            model = fast_path.freeze(scorer, x)
+        for model, x, y in clean_batches(strategy, samples):
             verdicts += (model(self.attack(model, x, y)).argmax(dim=1) != y).tolist()
         return [index for index, fooled in enumerate(verdicts) if fooled]

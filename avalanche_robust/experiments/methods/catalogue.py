@@ -19,7 +19,7 @@ SUFFIXES: dict[str, tuple[Any, type]] = {
     "best": (Setup.best, BestPlugin),
 }
 # How often each has changed so that its figures differ. Runs of two revisions are never averaged.
-CHANGES = {"flair": 1, "icarl": 1}
+CHANGES = {"flair": 2, "icarl": 1}
 
 
 def revision(name: str) -> int:
@@ -43,6 +43,9 @@ METHODS: dict[str, Callable[..., Any]] = {
     "taba": recipes.taba,
     "best": recipes.best,
     "flair": rivals.flair,
+    "raer": rivals.raer,
+    "daml": rivals.daml,
+    "simplecil": rivals.simplecil,
     "joint": recipes.joint,
     **BASELINES,
     **{f"{name}+{end}": partial(combined, name, end) for name in BASELINES for end in SUFFIXES},

@@ -17,8 +17,9 @@ def rcl(setup: Setup, **changes: Any) -> Any:
 
 
 def boundary_exemplar(setup: Setup, share: float = 0.5, **changes: Any) -> Any:
-    config = setup.config
-    memory = BoundaryExemplarBuffer(setup.mem_size, config.training_attack(), share, config.fast)
+    setup.require_memory(compressed=False)
+    attack, each = setup.config.training_attack(), setup.config.mem_per_class
+    memory = BoundaryExemplarBuffer(each or setup.mem_size, attack, share, per_class=bool(each))
     return rcl(setup, storage_policy=memory, **changes)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from avalanche_robust.experiments.methods.catalogue import METHODS, revision
 from avalanche_robust.experiments.methods.setup import Setup
-from avalanche_robust.experiments.protocol.config import METHOD_OPTIONS, Config
+from avalanche_robust.experiments.protocol.config import METHOD_OPTIONS, Config, with_defaults
 from avalanche_robust.experiments.protocol.names import Call, as_data
 from avalanche_robust.experiments.user_code.loading import UserFunction, look_up
 
@@ -35,13 +35,22 @@ class Method:
         own = self._signature().parameters
         return {k: v for k, v in self.arguments.items() if k in METHOD_OPTIONS and k not in own}
 
+    def configured(self, config: Config, classes: int) -> Config:
+        """The run's options as this method has them."""
+        return replace(config, **with_defaults(self.options_of_the_run(), config)).resolved(
+            0, classes
+        )
+
     def build(self, setup: Setup) -> Any:
         options = self.options_of_the_run()
         own = {name: value for name, value in self.arguments.items() if name not in options}
         bound = self._signature().bind(None, **own)
         bound.apply_defaults()
         strategy = self.function(setup.with_options(**options), **own)
-        setup.used.update(bound.kwargs | dict(list(bound.arguments.items())[1 : len(bound.args)]))
+        named = dict(list(bound.arguments.items())[1 : len(bound.args)])
+        setup.used.update(
+            {k: v for k, v in (bound.kwargs | named).items() if k != "attack_steps" or v}
+        )
         return strategy
 
     def check(self, config: Config, classes: int) -> None:

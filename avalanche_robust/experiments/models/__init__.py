@@ -1,6 +1,6 @@
 """The networks of a run, their heads, and their saved form."""
 
 from .heads import Classifier, with_head
-from .nets import MODELS, Centre, Residual, Shape, find_model
+from .nets import MODELS, Centre, Residual, Shape
 
-__all__ = ["MODELS", "Centre", "Classifier", "Residual", "Shape", "find_model", "with_head"]
+__all__ = ["MODELS", "Centre", "Classifier", "Residual", "Shape", "with_head"]

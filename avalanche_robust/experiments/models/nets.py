@@ -5,8 +5,6 @@ from collections.abc import Callable
 import torchvision
 from torch import Tensor, nn
 
-from avalanche_robust.experiments.user_code.loading import look_up
-
 Shape = tuple[int, ...]  # channels, height, width
 
 
@@ -78,7 +76,3 @@ MODELS: dict[str, Callable[[Shape], nn.Module]] = {
     "resnet8": resnet8,
     "resnet18": resnet18,
 }
-
-
-def find_model(spec: str) -> Callable[[Shape], nn.Module]:
-    return look_up(spec, MODELS, "model")

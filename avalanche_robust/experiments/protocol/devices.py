@@ -1,14 +1,64 @@
 """The device that a run trains on."""
 
+import os
+import platform
+import shutil
+import subprocess
+from importlib.metadata import version
+from typing import Any
+
 import torch
+
+from avalanche_robust.fast.frozen import has_bf16
+
+PACKAGES = ("avalanche-robust", "avalanche-lib", "torch", "torchvision", "pyautoattack", "numpy")
 
 
 def pick_device(name: str) -> torch.device:
+    name = f"cuda:{name}" if (name := str(name)).isdigit() else name
     if name == "auto":
+        if not torch.cuda.is_available() and (reason := unusable_gpu()):
+            raise ValueError(f"{reason} To train on the CPU all the same, pass --device cpu.")
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name != "cpu" and not (name == "cuda" or name.removeprefix("cuda:").isdigit()):
-        raise ValueError(f"device is {name!r}; choose auto, cpu, cuda or cuda:N.")
+    if name not in ("cpu", "mps", "cuda") and not name.removeprefix("cuda:").isdigit():
+        raise ValueError(f"device is {name!r}; choose auto, cpu, mps, cuda, cuda:N or N.")
     device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise ValueError(f"device is {name!r}, but PyTorch sees {found} GPUs here.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ValueError("device is 'mps', but PyTorch finds no Apple GPU here.")
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device.type == "cuda" and (device.index or 0) >= found:
+        reason = "" if found else unusable_gpu()
+        raise ValueError(
+            f"device is {name!r}, but PyTorch sees {found} GPUs here. {reason}".strip()
+        )
     return device
+
+
+def unusable_gpu() -> str:
+    """Why PyTorch cannot use the NVIDIA GPU that the driver lists; nothing if it lists none."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True)
+    if listed.returncode or not listed.stdout.strip():
+        return ""
+    gpu, _, driver = listed.stdout.splitlines()[0].rpartition(", ")
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return (
+        f"This machine has a {gpu} with driver {driver}, which torch {torch.__version__}, built "
+        f"{build}, cannot use. Update the driver, or install a build of torch that suits it: "
+        "https://pytorch.org/get-started/locally."
+    )
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    name = str(torch.cpu.get_capabilities().get("cpu_name", platform.machine()))
+    return {
+        "versions": {"python": platform.python_version(), **{p: version(p) for p in PACKAGES}},
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else name,
+            "type": device.type,
+            "bf16": has_bf16(device),
+            "threads": torch.get_num_threads(),
+        },
+    }

@@ -1,8 +1,9 @@
-"""How methods are named: `taba(mixed_rows=8)`, `mine.py:ours(gamma=0.1)`, or a function."""
+"""How data, threats and methods are named: `taba(mixed_rows=8)`, `mine.py:ours(gamma=0.1)`."""
 
 import ast
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 LONGEST_FOLDER_NAME = 100
+OTHER_THREAT = "@"  # in margin@l2=0.5: a figure under another threat than its run's
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,32 @@ def labelled(method: str | Callable[..., Any], label: str | None = None) -> str:
     text = Labelled(label or shown)
     text.call = call
     return text
+
+
+class Benchmark(str):
+    """The name of an Avalanche benchmark, which carries it. Copies and pickles are plain text."""
+
+    streams: Any
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return str, (str(self),)
+
+
+def source(data: Any) -> str:
+    """Data as a `Protocol` holds them."""
+    if isinstance(data, str):
+        return data
+    if not hasattr(data, "streams"):
+        return os.fspath(data)
+    name = Benchmark("benchmark")
+    name.streams = data.streams
+    return name
+
+
+def threat_name(norm: str, eps: float) -> str:
+    levels = eps * 255
+    radius = f"{levels:.0f}/255" if eps and abs(levels - round(levels)) < 1e-3 else f"{eps:.4g}"
+    return f"{ {'linf': 'Linf', 'l2': 'L2'}.get(norm, norm) } {radius}"
 
 
 def run_folder(comparison: Path, method: str, seed: int) -> Path:

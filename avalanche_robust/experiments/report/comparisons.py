@@ -1,19 +1,23 @@
 """Which runs share a row, which rows share a table, and what each is called."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any, TypeVar
+
+from avalanche_robust.experiments.protocol.names import threat_name
 
 from . import paper
 from .runs import INCIDENTAL, Run
 
 T = TypeVar("T")
 
-TASK_OPTIONS = ("setting", "stages", "holdout")
+TASK_OPTIONS = ("setting", "stages", "holdout", "first_stage", "domains", "norm", "eps")
 CEILING = "joint"
+SHOWN_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,11 @@ class Row:
     runs: list[Run]
 
     @property
+    def name(self) -> str:
+        """The method's, without its file, arguments or any other label."""
+        return self.runs[0].method["name"]
+
+    @property
     def label(self) -> str:
         return f"{self.method} ({list_options(self.options)})" if self.options else self.method
 
@@ -34,7 +43,7 @@ class Row:
 
     @property
     def is_ceiling(self) -> bool:
-        return self.runs[0].method["name"] == CEILING
+        return self.name == CEILING
 
 
 @dataclass(frozen=True)
@@ -55,15 +64,39 @@ class Comparison:
 
 
 def compare(runs: list[Run]) -> list[Comparison]:
-    tasks = sorted(grouped(runs, _task), key=lambda task: (_title(task[0]), _task(task[0])))
+    tasks = sorted(grouped(runs, _task), key=lambda task: (_title(task[0]), str(_task(task[0]))))
     titles = Counter(_title(task[0]) for task in tasks)
     comparisons = []
     for task in tasks:
         title = _title(task[0])
         if titles[title] > 1:
-            title += f" (data {task[0].data['fingerprint']})"
+            rivals = [other[0] for other in tasks if _title(other[0]) == title]
+            if len({_threat(run) for run in rivals}) > 1:
+                title += f", {_threat(task[0])}"
+            if len({run.data["fingerprint"] for run in rivals}) > 1:
+                title += f" (data {task[0].data['fingerprint']})"
         comparisons.append(_comparison(title, task))
     return comparisons
+
+
+def chosen(runs: list[Run], rename: Mapping[str, str], leave_out: Collection[str]) -> list[Run]:
+    """A method goes by its label, or by its bare name."""
+
+    def names(run: Run) -> list[str]:
+        return [run.config["method"], run.method["name"]]
+
+    def renamed(run: Run) -> Run:
+        label, name = names(run)
+        if label not in rename and name in rename:
+            label = rename[name] + "".join(label.partition("(")[1:])
+        return replace(run, config=run.config | {"method": rename.get(run.config["method"], label)})
+
+    known = {name for run in runs for name in names(run)}
+    if unknown := {*rename, *leave_out} - known:
+        raise ValueError(
+            f"No finished run has the method {min(unknown)!r}; there are {sorted(known)}."
+        )
+    return [renamed(run) for run in runs if not set(names(run)) & set(leave_out)]
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -74,30 +107,49 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def list_options(options: dict[str, str]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in options.items())
+    return ", ".join(
+        f"{name}{' ' if ' ' in name else '='}{value}" for name, value in options.items()
+    )
 
 
 def _task(run: Run) -> tuple[Any, ...]:
     config = run.config
     # Setting 2 draws its own stages.
     stages = config["stages"] if config["setting"] == 1 else 0
-    return run.data["fingerprint"], config["setting"], stages, config["holdout"]
+    return (
+        run.data["fingerprint"],
+        config["setting"],
+        stages,
+        config["holdout"],
+        config["first_stage"],
+        _threat(run),
+    )
+
+
+def _threat(run: Run) -> str:
+    return threat_name(run.config["norm"], run.config["eps"])
 
 
 def _title(run: Run) -> str:
-    _, setting, stages, holdout = _task(run)
+    _, setting, stages, holdout, first_stage, _ = _task(run)
     source = run.config["data"]
     # Windows paths split at either slash, and results travel between systems.
     title = f"{PureWindowsPath(source).name or source}, Setting {setting}"
     if stages:
         title += f", {stages} stage{'' if stages == 1 else 's'}"
+    if first_stage:
+        title += f", the first of {first_stage} classes"
+    if domains := run.config["domains"]:
+        title += f", {domains} domains"
+    if run.data.get("tasks"):
+        title += ", with task labels"
     if holdout:
         title += f", on held-out training images ({100 * holdout:g}%)"
     return title
 
 
 def _comparison(title: str, runs: list[Run]) -> Comparison:
-    ignored = (*INCIDENTAL, *TASK_OPTIONS, "method")
+    ignored = (*INCIDENTAL, *TASK_OPTIONS, "method", "mem_codec")
     names = list(dict.fromkeys(name for run in runs for name in run.config if name not in ignored))
 
     def options(run: Run) -> dict[str, str]:
@@ -113,7 +165,7 @@ def _comparison(title: str, runs: list[Run]) -> Comparison:
         ), [(0, value) if isinstance(value, int | float) else (1, str(value)) for value in values]
 
     experiments = sorted(grouped(runs, lambda run: run.experiment), key=order)
-    usual = {}
+    usual = {"threat": _threat(runs[0])}
     for name in names:
         value, count = Counter(options(seeds[0])[name] for seeds in experiments).most_common(1)[0]
         if count > len(experiments) / 2:
@@ -126,6 +178,7 @@ def _comparison(title: str, runs: list[Run]) -> Comparison:
         revisions = {seeds[0].method["revision"] for seeds in variants}
         for seeds, choice in zip(variants, chosen, strict=True):
             shown = {name: choice[name] for name in telling}
+            shown |= {name: value for run in seeds for name, value in run.remarks.items()}
             if len(revisions) > 1:
                 shown["revision"] = str(seeds[0].method["revision"])
             rows.append(Row(seeds[0].config["method"], shown, seeds))
@@ -140,6 +193,7 @@ def _rank(method: str) -> tuple[int, str]:
 
 
 def _show(name: str, value: object) -> str:
-    if name == "eps" and isinstance(value, float) and value == round(value * 255) / 255:
-        return f"{round(value * 255)}/255"
+    if name == "class_order" and isinstance(value, list) and len(value) > SHOWN_CLASSES:
+        digest = hashlib.sha256(str(value).encode()).hexdigest()[:4]
+        return f"[{', '.join(map(str, value[:SHOWN_CLASSES]))}, ... {digest}]"
     return str(value)

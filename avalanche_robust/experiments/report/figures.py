@@ -27,6 +27,7 @@ STYLE: dict[Any, Any] = {
     "grid.color": "0.9",
     "legend.frameon": False,
     "legend.fontsize": 9,
+    "pdf.fonttype": 42,  # conferences refuse Type 3
     "savefig.dpi": 130,
 }
 COLOURS = [f"C{index}" for index in range(10) if index != 7]  # grey is too like the ceiling
@@ -43,6 +44,7 @@ class Picture:
     name: str
     caption: str
     png: bytes
+    pdf: bytes
 
 
 def draw_figures(comparison: Comparison) -> list[Picture]:
@@ -53,9 +55,9 @@ def draw_figures(comparison: Comparison) -> list[Picture]:
         for name, draw in drawings.items():
             if drawn := draw(comparison):
                 figure, caption = drawn
-                file = io.BytesIO()
-                figure.savefig(file, format="png")
-                pictures.append(Picture(name, caption, file.getvalue()))
+                figure.savefig(png := io.BytesIO(), format="png")
+                figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+                pictures.append(Picture(name, caption, png.getvalue(), pdf.getvalue()))
     return pictures
 
 
@@ -69,7 +71,12 @@ def curves(comparison: Comparison) -> tuple[Figure, str]:
         for row, style in zip(comparison.rows, _styles(comparison.rows), strict=True):
             for runs in grouped(row.runs, lambda run: run.schedule):
                 _draw_curve(axes, runs, measure, style, row.is_ceiling)
-        axes.set(xlabel="Classes seen", ylabel=_axis_label(measure), ylim=(0, None))
+        has_domains = any(run.has_domains for run in comparison.runs)
+        axes.set(
+            xlabel="Stage" if has_domains else "Classes seen",
+            ylabel=_axis_label(measure),
+            ylim=(0, None),
+        )
         axes.set_ylim(top=min(axes.get_ylim()[1], 102))
         if len(classes_seen) <= MOST_LABELLED_STAGES and _share_stages(comparison):
             axes.set_xticks(classes_seen)
@@ -102,10 +109,11 @@ def tradeoff(comparison: Comparison) -> tuple[Figure, str] | None:
         axes.errorbar(clean.mean, robust.mean, robust.std, clean.std, elinewidth=1, **style)
     axes.margins(0.1)
     axes.set(xlabel=_axis_label("clean"), ylabel=_axis_label(attack))
+    caption = f"Clean against robust accuracy on {comparison.images}, after the last stage."
     if any(run.last.samples[attack] < run.last.samples["clean"] for run in comparison.runs):
         sizes = span(run.last.samples[attack] for run in comparison.runs)
-        axes.set_title(f"Attacked on a sample of {sizes} images", fontsize=9)
-    caption = f"Clean against robust accuracy on {comparison.images}, after the last stage."
+        note = f"Attacked on a sample of {sizes} images"
+        axes.annotate(note, (0.02, 0.97), xycoords="axes fraction", va="top", fontsize=9)
     if any(len(row.runs) > 1 for row in comparison.rows):
         caption += " Bars span one standard deviation over seeds either way."
     return figure, caption
@@ -150,10 +158,10 @@ def forgetting(comparison: Comparison) -> tuple[Figure, str] | None:
     top = max(1, *(np.nanmax(grid) for grid in grids))
     for axes, (label, _), grid in zip(panels, maps, grids, strict=True):
         _draw_map(axes, label, grid, top)
-    figure.colorbar(
-        panels[0].images[0], ax=panels, label=_axis_label(attack), shrink=min(1, 1.5 / down)
+    bar = figure.colorbar(
+        panels[0].collections[0], ax=panels, label=_axis_label(attack), shrink=min(1, 1.5 / down)
     )
-    figure.suptitle(_wrap(comparison.title, int(9 * figure.get_figwidth())))
+    bar.solids.set_rasterized(False)  # type: ignore[union-attr]
     figure.supxlabel("Experience tested", fontsize=10)
     figure.supylabel("After stage", fontsize=10)
     return figure, (
@@ -178,7 +186,7 @@ def _draw_curve(
 def _forgetting_grid(runs: list[Run], attack: str) -> np.ndarray:
     """Per cent, stage by experience; NaN where the experience is still to come."""
     rows = [
-        100 * np.mean([stage.by_experience[attack] for stage in stages], axis=0)
+        100 * np.array([stage.by_experience[attack] for stage in stages], float).mean(axis=0)
         for stages in zip(*(run.stages for run in runs), strict=True)
     ]
     return np.array(
@@ -188,7 +196,9 @@ def _forgetting_grid(runs: list[Run], attack: str) -> np.ndarray:
 
 def _draw_map(axes: Axes, label: str, grid: np.ndarray, top: float) -> None:
     stages = len(grid)
-    axes.imshow(grid, vmin=0, vmax=top, extent=(0.5, stages + 0.5, stages + 0.5, 0.5))
+    edges = np.arange(stages + 1) + 0.5
+    axes.pcolormesh(edges, edges, grid, vmin=0, vmax=top)  # an image would be no vector in a PDF
+    axes.set(aspect=1, ylim=(edges[-1], edges[0]))
     axes.set_title(_wrap(label, 28), fontsize=10)
     ticks = range(1, stages + 1, math.ceil(stages / MOST_LABELLED_STAGES))
     axes.set(xticks=ticks, yticks=ticks)
@@ -215,7 +225,6 @@ def _with_legend(comparison: Comparison, panels: int, lines: bool) -> tuple[Figu
     width = 4.6 * panels + 1.2 + 0.075 * max(map(len, legend_lines))
     height = max(4.2, LEGEND_LINE_INCHES * len(legend_lines) + 1.2)
     figure = Figure(figsize=(width, height))
-    figure.suptitle(_wrap(comparison.title, int(9 * width)))
     axes = [figure.add_subplot(1, panels, place + 1) for place in range(panels)]
     for panel in axes:
         panel.grid()

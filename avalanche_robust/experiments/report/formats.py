@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+import numpy as np
 import pandas as pd
 
 from .tables import Table
@@ -33,47 +34,34 @@ def one_line(text: str) -> str:
 
 
 def to_text(table: Table) -> str:
-    lines = ["  ".join(cells).rstrip() for cells in _aligned(table, one_line)]
+    body = _tabulated(table, one_line, "plain")
     notes = ["", *map(one_line, table.notes)] if table.notes else []
-    return "\n".join([one_line(table.title), "", *lines, *notes])
+    return "\n".join([one_line(table.title), "", body, *notes])
 
 
 def to_markdown(table: Table) -> str:
-    header, *rows = _aligned(table, _markdown)
-    rule = [
-        "-" * max(len(cell) - 1, 2) + ("-" if column < table.text_columns else ":")
-        for column, cell in enumerate(header)
-    ]
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)]
     notes = ["", *map(_markdown, table.notes)] if table.notes else []
-    return "\n".join([f"## {_markdown(table.title)}", "", *lines, *notes, ""])
+    body = _tabulated(table, _markdown, "pipe")
+    return "\n".join([f"## {_markdown(table.title)}", "", body, *notes, ""])
 
 
-def to_latex(table: Table) -> str:
-    names = table.text_columns
-    header, *rows = (
-        "    " + " & ".join([*cells[:names], *map(_stacked, cells[names:])]) + r" \\"
-        for cells in _aligned(table, _latex)
+def to_latex(table: Table, label: str) -> str:
+    names, frame = table.text_columns, _frame(table, _latex)
+    frame.columns = [*frame.columns[:names], *map(_stacked, frame.columns[names:])]
+    for row, column in np.ndindex(frame.shape):
+        if column >= names:
+            frame.iat[row, column] = _stacked(frame.iat[row, column], (row, column) in table.best)
+    text = frame.style.hide().to_latex(
+        column_format=("l" * names).ljust(len(table.header), "r"),
+        caption=_latex(" ".join([f"{table.title}.", *table.notes])),
+        label=label,
+        hrules=True,
+        position_float="centering",
     )
-    columns = ("l" * names).ljust(len(table.header), "r")
-    caption = _latex(" ".join([f"{table.title}.", *table.notes]))
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}",
-        r"\begin{table}",
-        r"  \centering",
-        rf"  \caption{{{caption}}}",
-        r"  \smallskip",
-        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"  \begin{{tabular}}{{{columns}}}",
-        r"    \toprule",
-        header,
-        r"    \midrule",
-        *rows,
-        r"    \bottomrule",
-        r"  \end{tabular}}",
-        r"\end{table}",
-    ]
-    return "\n".join([*lines, ""])
+    shrink = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    text = text.replace("\n\\begin{tabular}{", f"\n{shrink}\n\\begin{{tabular}}{{")
+    text = text.replace("\n\\end{tabular}\n", "\n\\end{tabular}}\n")
+    return "% Needs \\usepackage{booktabs,graphicx}\n" + text
 
 
 def to_csv(frame: pd.DataFrame) -> str:
@@ -81,17 +69,18 @@ def to_csv(frame: pd.DataFrame) -> str:
     return frame.to_csv(index=False, float_format="%.8g", lineterminator="\n")
 
 
-def _aligned(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
-    """The header and the rows, escaped and padded to their column's width."""
-    rows = [list(map(escape, row)) for row in (table.header, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        [
-            cell.ljust(width) if column < table.text_columns else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ]
-        for row in rows
-    ]
+def _frame(table: Table, escape: Callable[[str], str]) -> pd.DataFrame:
+    return (
+        pd.DataFrame(table.rows, columns=table.header, dtype=object)
+        .map(escape)
+        .rename(columns=escape)
+    )
+
+
+def _tabulated(table: Table, escape: Callable[[str], str], form: str) -> str:
+    sides = ["left" if i < table.text_columns else "right" for i in range(len(table.header))]
+    options = {"tablefmt": form, "colalign": sides, "disable_numparse": True}
+    return _frame(table, escape).to_markdown(index=False, **options)
 
 
 def _markdown(text: str) -> str:
@@ -102,11 +91,12 @@ def _latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", one_line(text).translate(LATEX_SPECIALS))
 
 
-def _stacked(cell: str) -> str:
+def _stacked(cell: str, bold: bool = False) -> str:
     """A LaTeX cell with its remark on a second line, which keeps the table narrow."""
     first, *rest = re.split(r" (?=\()|(?<=:) ", cell.strip(), maxsplit=1)
+    first = rf"\textbf{{{first}}}" if bold else first
     if not rest:
-        return cell
+        return first
     return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{first}\\\scriptsize {rest[0]}\end{{tabular}}"
 
 

@@ -15,6 +15,7 @@ class Section:
     comparison: Comparison
     main: Table
     ablation: Table | None
+    stages: Table | None
     pictures: list[Picture]
 
 

@@ -14,6 +14,15 @@ METHODS = ("icarl", "rcl", "boundary-exemplar", *ABLATION)
 MEASURES = ("clean", "pgd", "autoattack")
 
 PROTOCOL = {"preset": "paper", "model": "resnet18", "mem_size": 2000, "attack_steps": 7}
+DEPARTURES = (
+    "holdout",
+    "first_stage",
+    "domains",
+    "mem_per_class",
+    "mem_codec",
+    "freeze",
+    "objective",
+)
 CIFAR = {"train": 50_000, "test": 10_000, "shape": [3, 32, 32]}
 
 # Per cent after the last stage, by number of classes and setting.
@@ -51,8 +60,9 @@ def published(run: Run) -> dict[str, float]:
         and all(run.data[name] == value for name, value in CIFAR.items())
         and math.isclose(config["eps"], 8 / 255, abs_tol=1e-4)
         and config.get("norm", "linf") == "linf"
-        and not config["holdout"]
+        and not any(config[name] for name in DEPARTURES)
+        and not run.method["arguments"]
         and (config["setting"] == 2 or config["stages"] == 5)
     )
-    figures = PUBLISHED.get((run.data["classes"], config["setting"]), {}).get(config["method"])
+    figures = PUBLISHED.get((run.data["classes"], config["setting"]), {}).get(run.method["name"])
     return dict(zip(MEASURES, figures, strict=True)) if follows and figures else {}

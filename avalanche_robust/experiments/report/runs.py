@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from avalanche_robust.experiments.protocol.names import OTHER_THREAT
+
 from ..store.results import find_results, read_results
 
 # Runs may differ in these and still be seeds of one experiment: the fingerprint names the data.
@@ -32,6 +34,7 @@ class Run:
     trained_by: list[dict[str, Any]]
     train_seconds: float
     stages: list[Stage]
+    remarks: dict[str, str]  # what its row must say, whatever the other rows do
     experiment: str  # equal for the runs that may be averaged
 
     @property
@@ -40,7 +43,13 @@ class Run:
 
     @property
     def schedule(self) -> tuple[int, ...]:
-        return tuple(stage.classes_seen for stage in self.stages)
+        """The classes seen after each stage; or its number, where stages are domains."""
+        counts = [stage.classes_seen for stage in self.stages]
+        return tuple(range(1, len(counts) + 1) if self.has_domains else counts)
+
+    @property
+    def has_domains(self) -> bool:
+        return len({stage.classes_seen for stage in self.stages}) < len(self.stages)
 
 
 class LeftOut(NamedTuple):
@@ -95,17 +104,35 @@ def _parse(where: str, results: dict[str, Any]) -> Run:
         trained_by=results["trained_by"],
         train_seconds=results["train_seconds"],
         stages=[_parse_stage(stage) for stage in results["stages"]],
-        experiment=json.dumps([results["data"]["fingerprint"], decisive], sort_keys=True),
+        remarks=_remarks(results),
+        experiment=json.dumps(
+            [results["data"]["fingerprint"], decisive, results.get("extends", {}).get("classes")],
+            sort_keys=True,
+        ),
     )
+
+
+def _remarks(results: dict[str, Any]) -> dict[str, str]:
+    stages = results["stages"]
+    remarks = {
+        "mem_codec": results["config"]["mem_codec"],
+        "trained under": results["method"]["options"].get("trained_under"),
+        "collapsed in stage": next(
+            (n for n, s in enumerate(stages, 1) if s.get("collapsed")), None
+        ),
+    }
+    if "inherited" in stages[-1] and stages[-1]["inherited"]["clean"] is None:
+        remarks["measured on"] = "new classes only"
+    return {name: str(value) for name, value in remarks.items() if value}
 
 
 def _parse_stage(stage: dict[str, Any]) -> Stage:
     accuracy = {"clean": stage["clean"], **stage["robust"]}
-    if stage["robust"]:
+    if any(OTHER_THREAT not in attack for attack in stage["robust"]):
         accuracy["worst_case"] = stage["worst_case"]
     return Stage(
         classes_seen=stage["classes_seen"],
-        attacks=frozenset(stage["robust"]),
+        attacks=frozenset(attack for attack in stage["robust"] if OTHER_THREAT not in attack),
         accuracy=accuracy,
         samples={measure: stage["samples"][measure] for measure in accuracy},
         by_experience=stage["by_experience"],

@@ -1,16 +1,31 @@
 """What the tables say, as plain text that no format has escaped yet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from . import paper
 from .comparisons import Comparison, Row, list_options
-from .measures import Estimate, estimate, final_measures, span, title
+from .measures import (
+    Estimate,
+    average_incremental,
+    estimate,
+    final_measures,
+    forgetting,
+    over_seeds,
+    span,
+    strongest_shared,
+    title,
+)
 from .runs import LeftOut
 
 MISSING = "-"
-HEADLINE_OPTIONS = ("preset", "model", "eps", "epochs", "mem_size")
+HEADLINE_OPTIONS = ("preset", "model", "threat", "epochs", "mem_size", "mem_per_class")
+OVER_STAGES = {
+    "average": ("Average", average_incremental),
+    "forgetting": ("Forgetting", forgetting),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +37,7 @@ class Table:
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
     text_columns: int = 1
+    best: frozenset[tuple[int, int]] = frozenset()  # the row and column of each column's best
 
 
 def main_table(comparison: Comparison) -> Table:
@@ -31,12 +47,39 @@ def main_table(comparison: Comparison) -> Table:
 
 def ablation_table(comparison: Comparison) -> Table | None:
     """The paper's Table 3, if either of the two methods that only it needs was run."""
-    rows = [row for row in comparison.rows if row.method in paper.ABLATION]
-    if {row.method for row in rows} <= {"mixup", "taba"}:
+    rows = [row for row in comparison.rows if row.name in paper.ABLATION]
+    if {row.name for row in rows} <= {"mixup", "taba"}:
         return None
-    names = [[row.label, paper.ABLATION[row.method]] for row in rows]
+    names = [[row.label, paper.ABLATION[row.name]] for row in rows]
     header = ["Method", "Change to mixup"]
     return _accuracy_table(f"Ablation: {comparison.title}", comparison, rows, header, names)
+
+
+def stages_table(comparison: Comparison) -> Table | None:
+    rows = [row for row in comparison.rows if len(row.runs[0].stages) > 1]
+    if not rows:
+        return None
+    columns = _over_stages(comparison, rows)
+    best = {
+        (row, column)
+        for column, ((kind, _), found) in enumerate(columns.items(), start=1)
+        for row in _best(rows, found, min if kind == "forgetting" else max)
+    }
+    return Table(
+        title=f"Over the stages: {comparison.title}",
+        header=[
+            "Method",
+            *(f"{OVER_STAGES[kind][0]}, {title(measure)}" for kind, measure in columns),
+        ],
+        rows=[
+            [row.label, *(_text(c[i], row) for c in columns.values())] for i, row in enumerate(rows)
+        ],
+        notes=[
+            "Average incremental accuracy (%): the mean over the stages, on all seen by then.",
+            "Forgetting: each earlier stage's accuracy when new, less that at the end; the mean.",
+        ],
+        best=frozenset(best),
+    )
 
 
 def left_out_table(left_out: list[LeftOut]) -> Table:
@@ -59,6 +102,12 @@ def numbers(comparisons: list[Comparison]) -> pd.DataFrame:
             for measure in final_measures(comparison.runs):
                 if found := estimate(row.runs, measure):
                     record |= {f"{measure}_{part}": value for part, value in _parts(found).items()}
+            for (kind, measure), (found,) in _over_stages(comparison, [row]).items():
+                if found:
+                    record |= {
+                        f"{measure}_{kind}_mean": found.mean,
+                        f"{measure}_{kind}_std": found.std,
+                    }
             record |= {f"{m}_paper": value for m, value in paper.published(row.runs[0]).items()}
             records.append(record)
     return pd.DataFrame(records) if records else pd.DataFrame(columns=["table", "method"])
@@ -69,7 +118,11 @@ def _accuracy_table(
 ) -> Table:
     measures = final_measures([run for row in rows for run in row.runs])
     columns = [("Seeds", [str(len(row.runs)) for row in rows])]
-    columns += [(title(measure), [_cell(row, measure) for row in rows]) for measure in measures]
+    best = set()
+    for measure in measures:
+        found = [estimate(row.runs, measure) for row in rows]
+        best |= {(row, len(header) + len(columns)) for row in _best(rows, found, max)}
+        columns += [(title(measure), list(map(_text, found, rows)))]
     columns += [("Training (min)", [f"{row.train_seconds / 60:.1f}" for row in rows])]
     published = [paper.published(row.runs[0]).values() for row in rows]
     if any(published):
@@ -81,11 +134,29 @@ def _accuracy_table(
         rows=[names[i] + [cells[i] for _, cells in columns] for i in range(len(rows))],
         notes=_notes(comparison, rows, measures),
         text_columns=len(header),
+        best=frozenset(best),
     )
 
 
-def _cell(row: Row, measure: str) -> str:
-    found = estimate(row.runs, measure)
+def _over_stages(
+    comparison: Comparison, rows: list[Row]
+) -> dict[tuple[str, str], list[Estimate | None]]:
+    """Clean, and under the strongest attack that every stage of every run has."""
+    attack = strongest_shared(stage.attacks for run in comparison.runs for stage in run.stages)
+    return {
+        (kind, measure): [over_seeds(compute(run, measure) for run in row.runs) for row in rows]
+        for kind, (_, compute) in OVER_STAGES.items()
+        for measure in filter(None, ("clean", attack))
+    }
+
+
+def _best(rows: list[Row], found: list[Estimate | None], pick: Callable[..., float]) -> list[int]:
+    """Training on all classes at once is no rival."""
+    means = {i: round(f.mean, 2) for i, f in enumerate(found) if f and not rows[i].is_ceiling}
+    return [i for i, mean in means.items() if mean == pick(means.values())]
+
+
+def _text(found: Estimate | None, row: Row) -> str:
     if not found:
         return MISSING
     text = f"{found.mean:.2f}" if found.std is None else f"{found.mean:.2f} ± {found.std:.2f}"
@@ -106,7 +177,11 @@ def _notes(comparison: Comparison, rows: list[Row], measures: list[str]) -> list
         notes.append("In brackets: the 95% Wilson interval for the n images attacked in each run.")
     if "worst_case" in measures:
         notes.append("Worst case: the images that withstand every attack in the row.")
-    usual = {n: comparison.options[n] for n in HEADLINE_OPTIONS if n in comparison.options}
+    usual = {
+        n: comparison.options[n]
+        for n in HEADLINE_OPTIONS
+        if comparison.options.get(n, "None") != "None"
+    }
     if usual:
         lead = "Unless a row says otherwise" if any(row.options for row in rows) else "Options"
         notes.append(f"{lead}: {list_options(usual)}.")

@@ -11,17 +11,20 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import torch
 from filelock import FileLock, Timeout
 
+from avalanche_robust.experiments.store.migration import FIRST_OPTIONS
 from avalanche_robust.experiments.store.results import read_results
 from avalanche_robust.files import write_atomically
 
 SIGNATURE_BYTES = 32
-OWN_FILE = re.compile(r"stage-\d+\.(pt|marks\.npz|checkpoint)")
+OWN_FILE = re.compile(r"stage-\d+\.(pt|marks\.npz|checkpoint)|(frozen|memory)\.pt")
 MARK = ".avalanche-robust"  # says whose those files are, until there is a results.json
 
 
@@ -31,6 +34,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.results_file = path / "results.json"
+        self.memory_file, self._frozen_file = path / "memory.pt", path / "frozen.pt"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -65,11 +69,44 @@ class RunFolder:
     def results(self) -> dict[str, Any] | None:
         return read_results(self.results_file) if self.results_file.exists() else None
 
+    def whole_results(self) -> dict[str, Any]:
+        if (results := self.results()) is None:
+            raise FileNotFoundError(f"{self.path} has no results.json, so it is no run's folder.")
+        missing = [name for name in FIRST_OPTIONS if name not in results["config"]]
+        if "fingerprint" not in results.get("data", {}):
+            missing.append("the data's fingerprint")
+        if missing:
+            raise ValueError(f"{self.results_file} is damaged: it lacks {', '.join(missing)}.")
+        return results
+
     def save_results(self, results: dict[str, Any]) -> None:
         write_atomically(self.results_file, json.dumps(results, indent=1).encode())
 
     def weights_file(self, stage: int) -> Path:
         return self.path / f"stage-{stage}.pt"
+
+    def weights(self, stage: int) -> dict[str, Any]:
+        weights = _tensors(self.weights_file(stage))
+        if weights.get("frozen"):
+            weights["features"] = _tensors(self._frozen_file) | weights["features"]
+        return weights
+
+    def save_weights(self, stage: int, weights: dict[str, Any]) -> None:
+        """Frozen tensors are stored once, for all the stages in which they stay as they are."""
+        features, frozen = weights["features"], {}
+        if weights["frozen"] and stage == 1:
+            _save_tensors(self._frozen_file, {name: features[name] for name in weights["frozen"]})
+        if weights["frozen"] and self._frozen_file.exists():
+            frozen = _tensors(self._frozen_file)
+        same = [name for name, tensor in frozen.items() if torch.equal(tensor, features[name])]
+        own = {name: tensor for name, tensor in features.items() if name not in same}
+        _save_tensors(self.weights_file(stage), weights | {"features": own, "frozen": same})
+
+    def memory(self) -> dict[str, Any]:
+        return _tensors(self.memory_file)
+
+    def save_memory(self, memory: dict[str, Any]) -> None:
+        _save_tensors(self.memory_file, memory)
 
     def marks(self, stage: int) -> dict[str, np.ndarray]:
         path = self.path / f"stage-{stage}.marks.npz"
@@ -128,6 +165,20 @@ class RunFolder:
 
     def _checkpoint_file(self, stage: int) -> Path:
         return self.path / f"stage-{stage}.checkpoint"
+
+
+def _tensors(file: Path) -> dict[str, Any]:
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except UnpicklingError:
+        raise ValueError(f"{file} holds more than weights, so it was not loaded.") from None
+    except (RuntimeError, EOFError) as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
+
+
+def _save_tensors(file: Path, tensors: dict[str, Any]) -> None:
+    torch.save(tensors, content := io.BytesIO())
+    write_atomically(file, content.getvalue())
 
 
 def _key_file() -> Path:

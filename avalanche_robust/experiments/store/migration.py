@@ -24,6 +24,8 @@ def migrated(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
+    import numpy as np  # the command line's --help does without
+
     config, environment = dict(results["config"]), results.get("environment", {})
     target = config["method"]
     name = target.rpartition(":")[2] if ".py:" in target else target
@@ -36,6 +38,9 @@ def _from_format_1(results: dict[str, Any]) -> dict[str, Any]:
     elif "lr" in config:
         factor = 0.4 * results["data"]["classes"] if is_binary else 3 if name == "best" else 1
         method |= {"revision": 1 + is_binary, "options": {"lr": config["lr"] * factor}}
+    if isinstance(seed := config.get("class_order"), int):  # it drew with another generator
+        order = np.random.default_rng(seed).permutation(results["data"]["classes"])
+        config["class_order"], results = order.tolist(), results | {"class_order_seed": seed}
     stages = list(range(1, len(results["stages"]) + 1))
     trained_by = [{"stages": stages, **environment}]
     return results | {"format": 2, "config": config, "method": method, "trained_by": trained_by}

@@ -12,17 +12,19 @@ from queue import SimpleQueue
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from tqdm import tqdm
 
-from avalanche_robust.experiments.data import Data, load_data
+from avalanche_robust.experiments.data import Data
 from avalanche_robust.experiments.methods.spec import find_method
-from avalanche_robust.experiments.models import find_model
-from avalanche_robust.experiments.protocol.benchmark import held_out
+from avalanche_robust.experiments.models.backbones import find_model
 from avalanche_robust.experiments.protocol.config import Protocol
 from avalanche_robust.experiments.protocol.devices import pick_device
 from avalanche_robust.experiments.protocol.names import labelled, run_folder
+from avalanche_robust.experiments.protocol.preparation import prepared
 from avalanche_robust.experiments.training.cluster import ray_trainer
+from avalanche_robust.experiments.training.logbook import check_logs
 from avalanche_robust.experiments.training.runner import run
 from avalanche_robust.experiments.training.stage import StageJob, StageOutcome, train_stage
 
@@ -39,6 +41,7 @@ def compare(
     workers: int | None = None,
     ray_address: str | None = None,
     trust_checkpoint: bool = False,
+    log: Sequence[str] = (),
 ) -> dict[Path, BaseException]:
     """Run each method with each seed into `out/METHOD/seed-N`. Returns the runs that failed.
 
@@ -51,11 +54,13 @@ def compare(
         workers: How many runs train at once on this machine; by default one for each GPU, or core.
         ray_address: Train on this Ray cluster instead.
         trust_checkpoint: Go on from checkpoints that another user or machine signed.
+        log: Any of "tensorboard" and "wandb", which get each stage's figures.
     """
     if not methods or not seeds:
         raise ValueError("A comparison needs at least one method and one seed.")
     if workers is not None and workers < 1:
         raise ValueError(f"workers is {workers}; it must be 1 or more.")
+    check_logs(log)
     find_model(protocol.model)
     if isinstance(methods, Mapping):
         labels = [labelled(method, label) for label, method in methods.items()]
@@ -69,10 +74,9 @@ def compare(
     }
     if len({str(folder).casefold() for folder in runs}) < len(labels) * len(set(seeds)):
         raise ValueError(f"Two of {labels} would share a folder; rename a function.")
-    data = held_out(load_data(protocol.data), protocol.holdout)
-    sizes = len(data.y_train), len(data.class_names)
+    data = prepared(protocol)
     for label, method in zip(labels, found, strict=True):
-        method.check(protocol.config(label).resolved(*sizes), sizes[1])
+        method.check(protocol.config(label).for_data(data), len(data.class_names))
     if ray_address is None:
         devices = _devices(protocol.device, workers, len(runs))
         trainer, at_once = _local_trainer(devices, data), len(devices)
@@ -82,6 +86,7 @@ def compare(
     failures: dict[Path, BaseException] = {}
     options: dict[str, Any] = {
         "data": data,
+        "log": log,
         "progress": False,
         "trust_checkpoint": trust_checkpoint,
     }
@@ -103,9 +108,11 @@ def compare(
 
 def _devices(device: str, workers: int | None, runs: int) -> list[str]:
     """One entry for each worker."""
-    if pick_device(device).type == "cpu":
+    if (chosen := pick_device(device)).type == "cpu":
         return ["cpu"] * min(runs, workers or torch.get_num_threads())
-    gpus = [device] if ":" in device else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    gpus = [str(chosen)]
+    if chosen == torch.device("cuda"):
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     return [gpus[i % len(gpus)] for i in range(min(runs, workers or len(gpus)))]
 
 
@@ -129,9 +136,8 @@ def _local_trainer(devices: list[str], data: Data) -> Iterator[Trainer]:
     def train(job: StageJob, data: Data) -> StageOutcome:
         device, pool = idle.get()
         try:
-            return pool.submit(
-                _train_in_worker, cloudpickle.dumps(job.placed(device, threads))
-            ).result()
+            sent = cloudpickle.dumps(job.placed(device, threads))
+            return cloudpickle.loads(pool.submit(_train_in_worker, sent).result())
         except BrokenProcessPool:
             pool = new_pool()
             raise RuntimeError("Its process died, perhaps for lack of memory.") from None
@@ -150,7 +156,7 @@ _worker_data: list[Data] = []
 
 def _start_worker(arrays: dict) -> None:
     tensors: dict = {
-        k: v if isinstance(v, list) else torch.from_numpy(v) for k, v in arrays.items()
+        k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in arrays.items()
     }
     _worker_data.append(Data(**tensors))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -162,5 +168,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _train_in_worker(job: bytes) -> StageOutcome:
-    return train_stage(cloudpickle.loads(job), _worker_data[0])
+def _train_in_worker(job: bytes) -> bytes:
+    return cloudpickle.dumps(train_stage(cloudpickle.loads(job), _worker_data[0]))

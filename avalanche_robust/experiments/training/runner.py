@@ -1,23 +1,25 @@
 """One run, from its first stage or from where it stopped."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from avalanche_robust.experiments.data import Data, load_data
+from avalanche_robust.experiments.data import Data
 from avalanche_robust.experiments.methods.spec import Method, find_method
-from avalanche_robust.experiments.models import find_model
-from avalanche_robust.experiments.protocol.benchmark import held_out, stage_classes
+from avalanche_robust.experiments.models.backbones import find_model
+from avalanche_robust.experiments.protocol.benchmark import new_classes
 from avalanche_robust.experiments.protocol.config import Config
 from avalanche_robust.experiments.protocol.names import as_data
+from avalanche_robust.experiments.protocol.preparation import prepared
 from avalanche_robust.experiments.store.folder import RunFolder
 from avalanche_robust.experiments.store.migration import FORMAT
+from avalanche_robust.experiments.training.inheritance import Inheritance
+from avalanche_robust.experiments.training.logbook import check_logs, logbook
 from avalanche_robust.experiments.training.stage import StageJob, StageOutcome, train_stage
 from avalanche_robust.experiments.user_code.loading import UserFunction
-from avalanche_robust.files import write_atomically
 
 # Data and code are told apart by their content, and a run may go on on another device.
 FREE_TO_DIFFER = ("data", "device", "method")
@@ -30,6 +32,8 @@ def run(
     data: Data | None = None,
     progress: bool = True,
     trust_checkpoint: bool = False,
+    log: Sequence[str] = (),
+    extends: Inheritance | None = None,
     train: Callable[[StageJob, Data], StageOutcome] = train_stage,
 ) -> dict[str, Any]:
     """Train what `out` still lacks of this run, and return its results.
@@ -40,29 +44,38 @@ def run(
         data: The run's data, loaded and with the holdout taken, to save doing that again.
         progress: Whether to show progress bars.
         trust_checkpoint: Go on from a checkpoint that another user or machine signed.
+        log: Any of "tensorboard" and "wandb", which get each stage's figures.
+        extends: What `extend` takes from a finished run.
         train: Runs one stage, here or on another machine.
     """
-    method, make_features = find_method(config.method), find_model(config.model)
-    data = data or held_out(load_data(config.data), config.holdout)
-    config = config.resolved(len(data.y_train), len(data.class_names))
+    check_logs(log)
+    method, backbone = find_method(config.method), find_model(config.model, config.input_size)
+    data = data or prepared(config)
+    config = config.for_data(data)
     method.check(config, len(data.class_names))
-    stages = len(stage_classes(config, len(data.class_names)))
-    fresh = _fresh_results(config, data, method, make_features)
+    stages = len(new_classes(config, data, len(extends.classes) if extends else 0))
+    fresh = _fresh_results(config, data, method, backbone.make)
+    fresh |= {"extends": extends.record} if extends else {}
     folder = RunFolder(Path(out).expanduser())
     with folder.locked():
         results = folder.results() or fresh
-        _take_up(results, fresh, method.function, make_features)
+        config = _take_up(results, fresh, config, method.function, backbone.make)
         _refuse_another_run(folder, results, fresh)
-        if len(results["stages"]) == stages:
+        if (done := len(results["stages"])) == stages:
             tqdm.write(_nothing_to_do(folder, results, fresh))
-        elif stages > 1:
+            return results
+        if stages > 1:
             folder.check_key()
-        for index in range(len(results["stages"]), stages):
-            checkpoint = folder.checkpoint(index, trust_checkpoint) if index else None
-            # The number of threads decides how sums are rounded, so a resumed run keeps its own.
-            threads = results["environment"].get("hardware", {}).get("threads")
-            job = StageJob(config, method, make_features, index, checkpoint, threads, progress)
-            _save(folder, results, train(job, data))
+        with logbook(log, folder.path, results) as log_stage:
+            for index in range(done, stages):
+                checkpoint = folder.checkpoint(index, trust_checkpoint) if index else None
+                # The number of threads decides how sums are rounded, so a run keeps its own.
+                threads = results["environment"].get("hardware", {}).get("threads")
+                job = StageJob(config, method, backbone, index, checkpoint, threads, progress)
+                # The second stage is the first with a memory, and shows what the others cost.
+                job = replace(job, announces=index in (done, 1), extends=extends)
+                _save(folder, results, train(job, data))
+                log_stage(index + 1, results["stages"][-1])
     return results
 
 
@@ -80,6 +93,7 @@ def _fresh_results(config: Config, data: Data, method: Method, model: Any) -> di
             "classes": len(data.class_names),
             "shape": list(data.x_train.shape[1:]),
             "class_names": data.class_names,
+            **({"tasks": data.tasks} if data.tasks else {}),
         },
         "environment": {},
         "trained_by": [],
@@ -88,11 +102,17 @@ def _fresh_results(config: Config, data: Data, method: Method, model: Any) -> di
     }
 
 
-def _take_up(results: dict[str, Any], fresh: dict[str, Any], method: Any, model: Any) -> None:
-    """A run of format 1 knows the user's files by a hash of their whole text."""
+def _take_up(
+    results: dict[str, Any], fresh: dict[str, Any], config: Config, method: Any, model: Any
+) -> Config:
+    """A run of format 1 knows a file by a hash of its text, and drew its own order from a seed."""
     for function, part, key in [(method, "method", "revision"), (model, "config", "model_code")]:
         if isinstance(function, UserFunction) and results[part].get(key) == function.file_digest:
             results[part][key] = fresh[part][key]
+    if results.get("class_order_seed", -1) != config.class_order:
+        return config
+    fresh["config"]["class_order"] = order = results["config"]["class_order"]
+    return replace(config, class_order=order)
 
 
 def _refuse_another_run(folder: RunFolder, results: dict[str, Any], fresh: dict[str, Any]) -> None:
@@ -118,6 +138,7 @@ def _identity(results: dict[str, Any]) -> dict[str, Any]:
     if isinstance(method["revision"], str):
         identity["the code of the method and its imports"] = method["revision"]
     identity |= {f"the method's {name}": value for name, value in method["arguments"].items()}
+    identity["the weights that it extends"] = results.get("extends", {}).get("weights")
     return identity | {"method": method["name"], "data content": results["data"]["fingerprint"]}
 
 
@@ -144,7 +165,9 @@ def _save(folder: RunFolder, results: dict[str, Any], outcome: StageOutcome) -> 
     if not trainers or trainers[-1] != trainers[-1] | outcome.environment:
         trainers.append({"stages": [], **outcome.environment})
     trainers[-1]["stages"].append(stage)
-    write_atomically(folder.weights_file(stage), outcome.weights)
+    folder.save_weights(stage, outcome.weights)
+    if outcome.memory is not None:
+        folder.save_memory(outcome.memory)
     folder.save_marks(stage, outcome.marks)
     if outcome.checkpoint is not None:
         folder.save_checkpoint(stage, outcome.checkpoint)

@@ -1,15 +1,19 @@
-"""Measuring one stage's model on the test images of the classes that it has seen."""
+"""Measuring one stage's model on the test images of the stages that it has seen."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torchvision.transforms.functional import convert_image_dtype
 
 from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.experiments.data import Data
+from avalanche_robust.experiments.models.heads import Columns
+from avalanche_robust.experiments.protocol.benchmark import stage_of_each
 from avalanche_robust.experiments.protocol.config import Config
+from avalanche_robust.experiments.protocol.names import OTHER_THREAT
 from avalanche_robust.method.pixels import PixelScale
 from avalanche_robust.method.rows import Rows
 from avalanche_robust.metrics.judge import Judge
@@ -20,77 +24,93 @@ Marks = dict[str, np.ndarray]
 UNTRIED = -1
 
 
-def score(model: Any, data: Data, config: Config, attacks: Iterable[str], marks: Marks) -> Marks:
-    """`marks` with those added that are missing for these attacks."""
-    device = next(model.parameters()).device
-    scorer = Scorer(model, PixelScale().to(device))
-    labels = _output_labels(model.classes, data)
-    order = _order(model.classes, data)
-    if len(order) == 0:
-        raise ValueError(f"The test set has no image of the classes {model.classes}.")
-    if any(len(values) != len(labels) for values in marks.values()):
-        raise ValueError(f"The stage's marks file is not for a test set of {len(labels)} images.")
-    marks = {name: values.copy() for name, values in marks.items()}
-    for name in ["clean", *attacks]:
-        limits = {"clean": None, "autoattack": config.autoattack_samples}
-        wanted = order[: limits.get(name, config.eval_samples)].sort().values
-        done = marks.setdefault(name, np.full(len(labels), UNTRIED, dtype=np.int8))
-        judge = Judge(
-            {} if name == "clean" else {name: config.measuring_attack(name)}, fast=config.fast
-        )
-        missing = wanted[torch.from_numpy(done[wanted.numpy()] == UNTRIED)]
-        for index in missing.split(POOL_ROWS) if len(missing) else []:
-            x, y = convert_image_dtype(data.x_test[index].to(device)), labels[index].to(device)
-            verdicts = judge(scorer, Rows(x, y, torch.zeros_like(y)))
-            done[index.numpy()] = verdicts.robust.get(name, verdicts.clean).numpy()
-    return marks
+class TestSet:
+    """stages: the classes that each stage so far brought, the `inherited` among the first's."""
 
+    def __init__(
+        self, config: Config, data: Data, stages: list[list[int]], inherited: Sequence[int] = ()
+    ) -> None:
+        self.config, self.data, self.stages, self.inherited = config, data, stages, inherited
+        self.stage_of = stage_of_each(config, data.y_test, data.stage_test, stages).numpy()
+        seen = torch.from_numpy(np.flatnonzero(self.stage_of < len(stages)))
+        if len(seen) == 0:
+            raise ValueError(f"The test set has no image of the classes {stages}.")
+        lots = np.random.default_rng(0).random(len(data.y_test))[seen.numpy()]
+        self.order = seen[proportional_order(data.y_test[seen], lots)]  # a sample is a start of it
 
-def summary(marks: Marks, data: Data, stages: list[list[int]]) -> dict[str, Any]:
-    """A stage's entry in `results.json`. `stages` are the classes of the stages so far."""
-    attacks = [name for name in marks if name != "clean"]
-    order = _order([label for classes in stages for label in classes], data).numpy()
-    marks = {name: _proportional_part(values, order) for name, values in marks.items()}
-    figures = dict(marks)
-    if attacks:  # the minimum is untried unless every attack has tried the image
-        figures["worst_case"] = np.min([marks[name] for name in attacks], axis=0)
-    members = [np.isin(data.y_test.numpy(), classes) for classes in stages]
-    return {
-        "classes_seen": sum(map(len, stages)),
-        "classes": stages[-1],
-        "clean": _accuracy(marks["clean"]),
-        "robust": {name: _accuracy(marks[name]) for name in attacks},
-        "worst_case": _accuracy(figures["worst_case"]) if attacks else None,
-        "samples": {name: int((values != UNTRIED).sum()) for name, values in figures.items()},
-        "by_experience": {
-            name: [_accuracy(values[member]) for member in members]
-            for name, values in marks.items()
-        },
-    }
+    def marked(
+        self, model: Any, attacks: Iterable[str], marks: Marks, threat: Config | None = None
+    ) -> Marks:
+        """`marks` with those added that are missing for these attacks."""
+        config, threat, count = self.config, threat or self.config, len(self.data.y_test)
+        if any(len(values) != count for values in marks.values()):
+            raise ValueError(f"The stage's marks file is not for a test set of {count} images.")
+        is_own = (threat.norm, threat.eps) == (config.norm, config.eps)
+        suffix = "" if is_own else f"{OTHER_THREAT}{threat.norm}={threat.eps:.6g}"
+        marks = {name: values.copy() for name, values in marks.items()}
+        for name in ["clean", *attacks]:
+            limits = {"clean": None, "autoattack": config.autoattack_samples}
+            wanted = self.order[: limits.get(name, config.eval_samples)].sort().values
+            attack = {} if name == "clean" else {name: threat.measuring_attack(name)}
+            done = marks.setdefault(name + suffix * len(attack), np.full(count, UNTRIED, np.int8))
+            missing = wanted[torch.from_numpy(done[wanted.numpy()] == UNTRIED)]
+            for net, own in self._by_task(model, missing):
+                judge = Judge(attack, fast=config.fast)
+                for index in own.split(POOL_ROWS) if len(own) else []:
+                    verdicts = judge(*self._rows(net, model.classes, index))
+                    done[index.numpy()] = verdicts.robust.get(name, verdicts.clean).numpy()
+        return marks
 
+    def summary(self, marks: Marks) -> dict[str, Any]:
+        """A stage's entry in `results.json`."""
+        marks = {name: self._proportional_part(values) for name, values in marks.items()}
+        attacks = [name for name in marks if name != "clean"]
+        figures, own = dict(marks), [marks[name] for name in attacks if OTHER_THREAT not in name]
+        if own:  # the minimum is untried unless every attack has tried the image
+            figures["worst_case"] = np.min(own, axis=0)
+        entry = {
+            "classes_seen": sum(map(len, self.stages)),
+            "classes": self.stages[-1],
+            "clean": _accuracy(marks["clean"]),
+            "robust": {name: _accuracy(marks[name]) for name in attacks},
+            "worst_case": _accuracy(figures["worst_case"]) if own else None,
+            "samples": {name: int((values != UNTRIED).sum()) for name, values in figures.items()},
+            "by_experience": {
+                name: [_accuracy(values[self.stage_of == i]) for i in range(len(self.stages))]
+                for name, values in marks.items()
+            },
+        }
+        if self.inherited:
+            is_old = np.isin(self.data.y_test.numpy(), self.inherited)
+            entry["inherited"] = {name: _accuracy(values[is_old]) for name, values in marks.items()}
+        return entry
 
-def _order(classes: list[int], data: Data) -> torch.Tensor:
-    """The test images of these classes. Every sample is a start of this order."""
-    seen = torch.isin(data.y_test, torch.tensor(classes)).nonzero().flatten()
-    lots = np.random.default_rng(0).random(len(data.y_test))[seen.numpy()]
-    return seen[proportional_order(data.y_test[seen], lots)]
+    def _by_task(self, model: Any, images: Tensor) -> list[tuple[nn.Module, Tensor]]:
+        """With task labels, the model chooses among the classes of each image's own task."""
+        if self.data.tasks is None:
+            return [(model, images)]
+        tasks, places = torch.tensor(self.data.tasks), torch.arange(len(model.classes))
+        return [
+            (
+                nn.Sequential(model, Columns(places.where(tasks[model.classes] == task, -1))),
+                images[tasks[self.data.y_test[images]] == task],
+            )
+            for task in tasks.unique()
+        ]
 
+    def _rows(self, net: nn.Module, classes: list[int], index: Tensor) -> tuple[Scorer, Rows]:
+        device = next(net.parameters()).device
+        places = torch.full((len(self.data.class_names),), -1)
+        places[classes] = torch.arange(len(classes))
+        x, y = self.data.x_test[index].to(device), places[self.data.y_test[index]].to(device)
+        return Scorer(net, PixelScale()).to(device), Rows(convert_image_dtype(x), y, 0 * y)
 
-def _proportional_part(marks: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Format 1 sampled equally from each class, which leaves verdicts beyond that start."""
-    beyond = order[np.cumsum(marks[order] == UNTRIED) > 0]
-    return (
-        marks
-        if len(beyond) == len(order)
-        else np.where(np.isin(np.arange(len(marks)), beyond), UNTRIED, marks)
-    )
-
-
-def _output_labels(classes: list[int], data: Data) -> torch.Tensor:
-    """Each test image's place among the model's outputs, or -1 for a class not seen yet."""
-    places = torch.full((len(data.class_names),), -1)
-    places[classes] = torch.arange(len(classes))
-    return places[data.y_test]
+    def _proportional_part(self, marks: np.ndarray) -> np.ndarray:
+        """Format 1 sampled equally from each class, and so left verdicts further on too."""
+        order, marks = self.order.numpy(), marks.copy()
+        if marks[order[0]] != UNTRIED:
+            marks[order[np.cumsum(marks[order] == UNTRIED) > 0]] = UNTRIED
+        return marks
 
 
 def _accuracy(marks: np.ndarray) -> float | None:
