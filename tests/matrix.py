@@ -205,8 +205,10 @@ def expert_gate(case):
         return net
 
     case.monkeypatch.setattr(torchvision.models, "alexnet", tiny_alexnet)
-    model = models.ExpertGate(shape=(1, 8, 8), device="cpu")
-    options = {"ae_train_mb_size": 32, "ae_train_epochs": 1, "ae_latent_dim": 2, "device": "cpu"}
+    model = models.ExpertGate(
+        shape=(1, 8, 8), device=(device := toy.options().get("device", "cpu"))
+    )
+    options = {"ae_train_mb_size": 32, "ae_train_epochs": 1, "ae_latent_dim": 2, "device": device}
     strategy = case.strategy(supervised.ExpertGateStrategy, model=model, lr=1e-3, **options)
     return case.muting(strategy, supervised.expert_gate._ExpertGatePlugin, "before_training_exp")
 

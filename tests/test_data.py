@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_digits
 
 from avalanche_robust.experiments.data import load_data, memory
+from avalanche_robust.fast import room
 
 X = np.random.default_rng(0).integers(0, 256, (6, 8, 10, 3), dtype=np.uint8)
 Y = np.array([0, 0, 1, 1, 2, 2])
@@ -207,7 +208,7 @@ def test_huge_npz_is_refused_from_its_headers(tmp_path, monkeypatch):
 def test_a_container_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "none").write_text("max\n")
     (tmp_path / "small").write_text("1000\n")
-    monkeypatch.setattr(memory, "CONTAINER_LIMITS", [tmp_path / n for n in ("none", "small", "no")])
+    monkeypatch.setattr(room, "CONTAINER_LIMITS", [tmp_path / n for n in ("none", "small", "no")])
     assert memory.memory_limit() == 1000
 
 

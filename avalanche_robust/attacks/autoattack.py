@@ -23,6 +23,7 @@ from avalanche_robust.attacks.logits import (
 )
 from avalanche_robust.attacks.norms import L2, Ball, Linf, Norm, NormOrName
 from avalanche_robust.attacks.threat import Classifier, exact, precise
+from avalanche_robust.checks.modes import random_state_kept
 
 NORM_NAMES: dict[Norm, str] = {Linf(): "Linf", L2(): "L2"}
 STANDARD_TARGETS = 9
@@ -76,9 +77,13 @@ class AutoAttack:
 
     def _run(self, model: Classifier, x: Tensor, y: Tensor, only: str | None) -> Tensor:
         # pyautoattack reseeds every generator, not only that of the device it runs on.
-        every_gpu = range(torch.cuda.device_count())
+        every_gpu = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
         examined = attacking(model, x, y, tailored=only == "square")
-        with examined as (model, x, y), torch.random.fork_rng(every_gpu):
+        with (
+            examined as (model, x, y),
+            random_state_kept(x.device),
+            torch.random.fork_rng(every_gpu),
+        ):
             y = likeliest(y)
             if len(x) == 0 or self.eps == 0:
                 return x

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_robust.attacks.threat import Classifier, check_pixels, exact, precise
+from avalanche_robust.checks.cudnn import true_fp32
 from avalanche_robust.checks.examination import examine
 from avalanche_robust.checks.modes import eval_mode
 from avalanche_robust.checks.outputs import Reading
@@ -46,7 +47,8 @@ def attacking(
         check_pixels(x)
         if len(x) and not isinstance(getattr(model, "reading", None), Reading):
             model = Examined(model, _reading(exact(model), x, y, in_a_loop, tailored))
-        yield model, x, y
+        with true_fp32(x.device, wanted=not in_a_loop):
+            yield model, x, y
 
 
 def as_inputs(x: Any, model: Any) -> Tensor:

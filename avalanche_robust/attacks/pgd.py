@@ -54,11 +54,16 @@ class PGD:
             )
         return x_adv
 
-    def search(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+    def start(self, x: Tensor) -> Tensor:
+        return Ball(self.eps, self.norm).random_point(x) if self.random_start else x.clone()
+
+    def search(
+        self, model: Classifier, x: Tensor, y: Tensor, start: Tensor | None = None
+    ) -> Tensor:
         """The attack without its checks, which would make a GPU wait. NaN marks a NaN gradient."""
         ball = Ball(self.eps, self.norm)
         project = ball.projection(x)
-        x_adv = ball.random_point(x) if self.random_start else x.clone()
+        x_adv = self.start(x) if start is None else torch.empty_like(x).copy_(start)
         for _ in range(self.steps):
             gradient = cross_entropy_gradient(model, x_adv, y)
             project(x_adv.add_(ball.norm.steepest_ascent(gradient), alpha=self.stride))

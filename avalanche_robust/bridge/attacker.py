@@ -71,6 +71,7 @@ class Attacker:
         self.watchdog = Watchdog(self._scale, strategy.device, clips)
         layers = [(name, type(module)) for name, module in self.scorer.model.named_modules()]
         if self.examination is None or self.examination.layers != layers:
+            strategy.model.to(strategy.device)  # ExpertGate leaves that to its first forward pass
             rows = replace(inputs, x=self._scale.undo(inputs.x))
             found, believes = self.watchdog.faults_of(rows), not is_tailored(self.attack)
             rows = replace(rows, x=rows.x.nan_to_num().clamp(0, 1))
@@ -145,12 +146,14 @@ class Attacker:
         if type(attack) is not PGD:
             return checked_result(attack, FrozenModel(scorer, shortcuts), x, y)
         search = partial(_search, attack, scorer, shortcuts)
-        if self.fast_path.enabled and scorer is self.scorer:
-            return self._graphs.run(search, scorer, x, y, setup=(shortcuts, attack))
+        if self.fast_path.enabled and x.is_cuda and scorer is self.scorer:
+            return self._graphs.run(
+                search, scorer, x, y, attack.start(x), setup=(shortcuts, attack)
+            )
         return search(x, y)
 
 
-def _search(attack: PGD, scorer: Scorer, shortcuts: Shortcuts, x: Tensor, y: Tensor) -> Tensor:
+def _search(attack: PGD, scorer: Scorer, shortcuts: Shortcuts, x: Tensor, *rest: Tensor) -> Tensor:
     # Freezing is part of the search, so that a CUDA graph folds the current weights each time.
     model = FrozenModel(scorer, shortcuts)
-    return attack.search(model, model.arrange(x), y)
+    return attack.search(model, model.arrange(x), *rest)

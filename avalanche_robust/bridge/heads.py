@@ -78,3 +78,9 @@ def differentiable(model: nn.Module) -> nn.Module:
         return _DistanceHead(module) if is_distance_head else module
 
     return twin(model, restore_gradient)
+
+
+def output_to_device(strategy: Any) -> None:
+    """Avalanche's FeCAM head gives its scores on the CPU, where the criterion then fails."""
+    if isinstance(strategy.mb_output, Tensor):
+        strategy.mb_output = strategy.mb_output.to(strategy.device)

@@ -13,8 +13,9 @@ from torchvision.transforms import v2
 
 from avalanche_robust.bridge.transforms import NORMALIZE, Pipeline, pipelines, pixel_scale
 from avalanche_robust.fast.augment import CropAndFlip
+from avalanche_robust.fast.room import free_bytes
 
-MAX_BYTES = 2**30
+SHARE_OF_FREE_MEMORY = 0.25  # loading takes twice that for a moment, and training needs the rest
 CROP = (transforms.RandomCrop, v2.RandomCrop)
 FLIP = (transforms.RandomHorizontalFlip, v2.RandomHorizontalFlip)
 # These treat every pixel alike and draw nothing at random, so they commute with crops and flips.
@@ -29,8 +30,9 @@ class ResidentLoader:
     def __init__(self, loader: Any, datasets: list, augment: CropAndFlip, device: Any) -> None:
         self.loader = loader
         self.augment = augment
-        chunks = [chunk for data in datasets for chunk in DataLoader(data.eval(), batch_size=1024)]
-        self.fields = [torch.cat(field).to(device) for field in zip(*chunks, strict=True)]
+        batches = (batch for data in datasets for batch in DataLoader(data.eval(), batch_size=1024))
+        chunks = [[field.to(device) for field in batch] for batch in batches]
+        self.fields = [torch.cat(field) for field in zip(*chunks, strict=True)]
         self.fill = self.fields[0].new_zeros(())
         if augment.padding:
             black = torch.zeros_like(self.fields[0][:1, :, :1, :1])
@@ -74,7 +76,9 @@ def resident(loader: Any, device: torch.device) -> Any:
         return loader
     if not all(isinstance(field, Tensor) for field in default_collate([row])):
         return loader
-    if x.nbytes * sum(len(dataset) for dataset in datasets) > MAX_BYTES:
+    if x.nbytes * sum(len(dataset) for dataset in datasets) > SHARE_OF_FREE_MEMORY * free_bytes(
+        device
+    ):
         return loader
     if (augment := crop_and_flip(datasets, x)) is None or not all(map(_is_known, datasets)):
         return loader

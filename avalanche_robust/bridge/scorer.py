@@ -75,9 +75,11 @@ class Scorer(nn.Module):
         kinds = [rows.heads] * self.is_multi_head + list(rows.extras) * any_order
         indices: list[Index] = [slice(None)]
         if kinds:
-            table = torch.cat([kind.reshape(len(rows), -1).double() for kind in kinds], dim=1)
+            table = torch.cat([kind.reshape(len(rows), -1).cpu().double() for kind in kinds], dim=1)
             distinct, kind = table.unique(dim=0, return_inverse=True)
-            indices = [(kind == i).nonzero().flatten() for i in range(len(distinct))]
+            indices = [
+                (kind == i).nonzero().flatten().to(rows.x.device) for i in range(len(distinct))
+            ]
         for index in indices:
             scorer: Any = shallow_copy(self) if kinds or rows.extras else self
             scorer.task = int(rows.heads[index][0]) if self.is_multi_head else 0

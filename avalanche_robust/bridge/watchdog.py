@@ -51,7 +51,9 @@ class Watchdog:
         if not self._finite:
             raise FloatingPointError(
                 "Training diverged: the loss, or the attack's gradient, is no longer finite. "
-                "Lower the learning rate, or pass fast=False to rule out bf16."
+                "Lower the learning rate, or pass fast=False to rule out bf16. If this is the "
+                "first step, the model cannot yet predict in eval mode: give layers such as "
+                "BatchRenorm2D their running_mean and running_var."
             )
 
     def _note(self, rows: Rows) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from avalanche_robust.checks.cudnn import true_fp32
 from avalanche_robust.checks.faults import Unfit
 from avalanche_robust.checks.gradients import NO_GRADIENT, Findings, examine_gradient
 from avalanche_robust.checks.modes import seeded
@@ -39,7 +40,7 @@ def examine(
         Unfit: with every fault.
     """
     faults = list(found)
-    with torch.inference_mode(False), torch.no_grad(), seeded(0, x.device):
+    with torch.inference_mode(False), torch.no_grad(), seeded(0, x.device), true_fp32(x.device):
         rows = torch.arange(ROWS, device=x.device) % len(x)
         x, y = x.detach()[rows], y[rows]
         with statistics_watched(faults):

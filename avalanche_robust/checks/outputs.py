@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from avalanche_robust.checks.containers import Path, mapped, members, tensors_in
+from avalanche_robust.checks.cudnn import RECURRENT, RecurrentBackward
 from avalanche_robust.checks.faults import Unfit
 from avalanche_robust.checks.gradients import Mending
 
@@ -31,6 +32,7 @@ class Reading:
     tapped: bool = False  # they are taken from before the link, which loses them as it saturates
     binary: bool = False  # one logit, that of class 1 against class 0
     in_place: bool = False  # the model overwrites its input
+    recurrent: bool = False  # it has an LSTM or the like
     mended: bool = False  # its gradient is right only through `Mending`
     rough: bool = False  # its output jumps, so the gradient may mislead
 
@@ -45,9 +47,11 @@ class Reading:
         with ExitStack() as modes:
             if self.mended and x.requires_grad and torch.is_grad_enabled():
                 modes.enter_context(Mending())
+            if self.recurrent and x.is_cuda and x.requires_grad:
+                modes.enter_context(RecurrentBackward())
             tap = modes.enter_context(_Tap()) if self.tapped else None
             output = model(x.clone() if self.in_place else x)
-        scores = _widened(tap.input if tap else self._scores(output))
+        scores = _widened(tap.input if tap else self._scores(output)).to(x.device)
         if scores.ndim != 2:
             scores = scores.reshape(len(x), -1)
         if self.link == "softmax" and not tap:
@@ -85,7 +89,11 @@ def read(model: Model, x: Tensor, y: Tensor, embeds: bool = False) -> Reading:
     probe = x.detach().clone()
     with torch.no_grad(), _Tap() as tap:
         output = model(probe)
-    reading = Reading(_logits_path(model, output, x, y), in_place=not torch.equal(probe, x))
+    reading = Reading(
+        _logits_path(model, output, x, y),
+        in_place=not torch.equal(probe, x),
+        recurrent=tap.saw_recurrence,
+    )
     if embeds:
         return reading
     scores = reading._scores(output).reshape(len(x), -1)
@@ -120,7 +128,7 @@ def read(model: Model, x: Tensor, y: Tensor, embeds: bool = False) -> Reading:
 
 def _logits_path(model: Model, output: Any, x: Tensor, y: Tensor) -> Path:
     found = {
-        path: tensor.reshape(len(x), -1)
+        path: tensor.reshape(len(x), -1).to(x.device)
         for path, tensor in tensors_in(output)
         if tensor.is_floating_point() and tensor.shape[:1] == x.shape[:1]
         if sum(size > 1 for size in tensor.shape[1:]) <= 1
@@ -165,7 +173,7 @@ def _clearly_most_accurate(candidates: dict[Path, Tensor], y: Tensor) -> list[Pa
 
 def _without_features(model: Model, x: Tensor, paths: list[Path]) -> list[Path]:
     """Leave out each output that another is computed from."""
-    with torch.enable_grad():
+    with torch.enable_grad(), RecurrentBackward():
         outputs = dict(tensors_in(model(x.detach().requires_grad_().clone())))
 
     def feeds(first: Tensor, second: Tensor) -> bool:
@@ -185,7 +193,7 @@ class _Tap(TorchFunctionMode):
     """Notes the last softmax or sigmoid of a pass."""
 
     link: Link | None = None
-    saw_exp = False
+    saw_exp = saw_recurrence = False
     input: Tensor
     result: Tensor
 
@@ -194,6 +202,7 @@ class _Tap(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         self.saw_exp |= func in (torch.exp, Tensor.exp)
+        self.saw_recurrence |= func in RECURRENT
         if args and (func in SOFTMAXES or func in SIGMOIDS):
             self.link = "softmax" if func in SOFTMAXES else "sigmoid"
             self.input, self.result = args[0], result

@@ -9,3 +9,4 @@ from .store.saved import load_model as load_model
 from .training.comparison import compare as compare
 from .training.extension import extend as extend
 from .training.runner import run as run
+from .training.self_check import check as check

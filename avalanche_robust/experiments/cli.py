@@ -11,6 +11,7 @@ import tyro
 from tyro.conf import Positional, arg
 
 from avalanche_robust import experiments
+from avalanche_robust.experiments.noise import dependencies_quiet
 from avalanche_robust.experiments.protocol.config import (
     AttackName,
     Config,
@@ -164,7 +165,28 @@ class Export:
         print(f"Saved as {experiments.export(self.folder, self.out, self.stage, self.model)}")
 
 
+@dataclass
+class Check:
+    """Compare the fast path with plain fp32 on this hardware, and print its speed-up."""
+
+    model: str | None = None
+    """By default resnet18 on a GPU, and small-cnn on a CPU."""
+    device: str = "auto"
+    batch_size: int = 64
+    steps: int = 12
+
+    def execute(self) -> None:
+        print(result := experiments.check(**vars(self)))
+        if not result.passed:
+            sys.exit(1)
+
+
 def main(arguments: list[str] | None = None) -> None:
+    with dependencies_quiet():
+        _main(arguments)
+
+
+def _main(arguments: list[str] | None) -> None:
     arguments = _as_tyro_reads_them(sys.argv[1:] if arguments is None else arguments)
     try:
         # These decide the other options' defaults, so they are read first.
@@ -184,6 +206,7 @@ def main(arguments: list[str] | None = None) -> None:
             | Annotated[Evaluate, tyro.conf.subcommand("evaluate")]
             | Annotated[Extend, tyro.conf.subcommand("extend")]
             | Annotated[Export, tyro.conf.subcommand("export")]
+            | Annotated[Check, tyro.conf.subcommand("check")]
         )
         tyro.cli(commands, args=arguments, prog="avalanche-robust").execute()
     except EXPECTED as error:

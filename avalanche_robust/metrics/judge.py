@@ -22,6 +22,7 @@ from avalanche_robust.attacks.threat import (
 )
 from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.bridge.watchdog import Watchdog
+from avalanche_robust.checks.cudnn import true_fp32
 from avalanche_robust.checks.faults import Unfit
 from avalanche_robust.checks.modes import eval_mode, seeded
 from avalanche_robust.checks.outputs import Reading
@@ -97,7 +98,12 @@ class Judge:
 
         predicted: the class that somebody took the model to predict for each row, or -1.
         """
-        with eval_mode(scorer), torch.inference_mode(False), torch.no_grad():
+        with (
+            eval_mode(scorer),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            true_fp32(rows.x.device),
+        ):
             self.examine(scorer, rows)
             x, y = rows.x.clamp(0, 1), rows.labels.clone()
             theirs = torch.full_like(y, -1) if predicted is None else predicted

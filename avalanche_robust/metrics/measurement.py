@@ -9,6 +9,7 @@ from avalanche.evaluation.metric_utils import get_metric_name
 
 from avalanche_robust.attacks.threat import Attack
 from avalanche_robust.bridge.batches import Layout
+from avalanche_robust.bridge.heads import output_to_device
 from avalanche_robust.bridge.scorer import Scorer, has_many_heads, predicting_scorer
 from avalanche_robust.bridge.stages import class_keys
 from avalanche_robust.bridge.traits import check_plugins_are_called
@@ -120,6 +121,9 @@ class RobustMetric(PluginMetric):
     def before_eval_forward(self, strategy: Any) -> None:
         if self._measurement is not None:
             self._measurement.take_batch(strategy)
+
+    def after_eval_forward(self, strategy: Any) -> None:
+        output_to_device(strategy)
 
     def after_eval_iteration(self, strategy: Any) -> None:
         if self._measurement is not None:

@@ -13,11 +13,13 @@ from avalanche_robust.bridge.attacker import Attacker
 from avalanche_robust.bridge.batches import unaugmented
 from avalanche_robust.bridge.clean_rows import CleanRowAlarm
 from avalanche_robust.bridge.features import layer_name
+from avalanche_robust.bridge.heads import output_to_device
 from avalanche_robust.bridge.loop import TrainingLoop, never_called
 from avalanche_robust.bridge.overrides import NextCall, override
 from avalanche_robust.bridge.resident import resident
 from avalanche_robust.bridge.stages import Stages, is_online
 from avalanche_robust.bridge.traits import check_strategy
+from avalanche_robust.checks.cudnn import true_fp32
 from avalanche_robust.checks.modes import eval_mode
 from avalanche_robust.fast.frozen import FastPath, FrozenModel
 from avalanche_robust.method.pixels import Bounds, PixelScale
@@ -45,6 +47,7 @@ class AdversarialTrainingPlugin(Recipe):
     """
 
     drives_steps = True
+    has_resident_data = False
     has_collapsed = False  # whether the last experience ended on false robustness
     transient = ("attacker", "last_step", "_loaders")
 
@@ -122,6 +125,10 @@ class AdversarialTrainingPlugin(Recipe):
             self.attacker.close()
         super().after_training_exp(strategy, **kwargs)
 
+    def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
+        output_to_device(strategy)
+        super().after_eval_forward(strategy, **kwargs)
+
     def step_parts(self, strategy: Any) -> list[StepPlugin]:
         """Every `StepPlugin` of the strategy, in the order in which their hooks run."""
         return sorted(find_plugins(strategy, StepPlugin), key=lambda part: part is self.objective)
@@ -130,7 +137,8 @@ class AdversarialTrainingPlugin(Recipe):
     def _adversarial_epoch(self, strategy: Any) -> Iterator[None]:
         assert self.attacker is not None
         loop = TrainingLoop(strategy, self.attacker, self.step_parts(strategy))
-        with override(strategy, "dataloader", partial(self._loader, strategy)), loop.intercepted():
+        loader = override(strategy, "dataloader", partial(self._loader, strategy))
+        with true_fp32(strategy.device, wanted=not self.fast), loader, loop.intercepted():
             yield
         self.last_step = getattr(loop, "step", None)
         for part in loop.parts:
@@ -148,6 +156,7 @@ class AdversarialTrainingPlugin(Recipe):
             return loader
         if self._loaders is None or loader is not self._loaders[0]:
             self._loaders = (loader, resident(loader, strategy.device))
+        self.has_resident_data = self._loaders[1] is not loader
         return self._loaders[1]
 
     def _upgrade(self, state: dict[str, Any]) -> None:

@@ -45,4 +45,9 @@ def in_use(strategy: Any) -> InUse:
     if attacker is None or attacker.examination is None:
         return InUse(drivers[0].attack, parts, [], None)
     layer = attacker.examination.features
-    return InUse(drivers[0].attack, parts, attacker.shortcuts(), layer and str(layer))
+    return InUse(
+        drivers[0].attack,
+        parts,
+        attacker.shortcuts() + ["resident data"] * drivers[0].has_resident_data,
+        layer and str(layer),
+    )

@@ -1,20 +1,14 @@
 """Refusing data that would not fit, before it is read."""
 
-from pathlib import Path
+import torch
 
-import psutil
+from avalanche_robust.fast.room import free_bytes
 
 COPIES = 3  # the data as stored, and about two more while training
-CONTAINER_LIMITS = (
-    Path("/sys/fs/cgroup/memory.max"),
-    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-)
 
 
 def memory_limit() -> int:
-    """The bytes available. Inside a container, psutil sees only the host's."""
-    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
+    return free_bytes(torch.device("cpu"))
 
 
 def check_fits(what: str, stored_bytes: int, file_bytes: int = 0) -> None:

@@ -186,7 +186,7 @@ class Config(Protocol):
                 "A run augments by itself, and has nothing that equals this benchmark's training "
                 f"transforms. Choose augment= from {get_args(Augmentation)}."
             )
-        own = "none" if self.domains == "permuted" else data.augment
+        own: Any = "none" if self.domains == "permuted" else data.augment
         config = replace(self, augment=self.augment or own, **changes)
         return config.resolved(len(data.y_train), len(data.class_names))
 

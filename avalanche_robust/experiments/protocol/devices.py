@@ -1,15 +1,19 @@
 """The device that a run trains on."""
 
+import logging
 import os
 import platform
 import shutil
 import subprocess
+import warnings
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
 from avalanche_robust.fast.frozen import has_bf16
+
+log = logging.getLogger(__name__)
 
 PACKAGES = ("avalanche-robust", "avalanche-lib", "torch", "torchvision", "pyautoattack", "numpy")
 
@@ -18,7 +22,7 @@ def pick_device(name: str) -> torch.device:
     name = f"cuda:{name}" if (name := str(name)).isdigit() else name
     if name == "auto":
         if not torch.cuda.is_available() and (reason := unusable_gpu()):
-            raise ValueError(f"{reason} To train on the CPU all the same, pass --device cpu.")
+            log.warning("WARNING: this runs on the CPU, which is far slower. %s", reason)
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name not in ("cpu", "mps", "cuda") and not name.removeprefix("cuda:").isdigit():
         raise ValueError(f"device is {name!r}; choose auto, cpu, mps, cuda, cuda:N or N.")
@@ -35,19 +39,27 @@ def pick_device(name: str) -> torch.device:
 
 
 def unusable_gpu() -> str:
-    """Why PyTorch cannot use the NVIDIA GPU that the driver lists; nothing if it lists none."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+    """Why PyTorch does not use this machine's NVIDIA GPU; nothing if there is no sign of one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    listed = subprocess.run(query, capture_output=True, text=True)
-    if listed.returncode or not listed.stdout.strip():
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        torch.cuda.is_available()
+    complains = any("driver" in str(warning.message) for warning in said)
+    if not (complains or torch.cuda.device_count() or _driver_lists_a_gpu()):
         return ""
-    gpu, _, driver = listed.stdout.splitlines()[0].rpartition(", ")
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     return (
-        f"This machine has a {gpu} with driver {driver}, which torch {torch.__version__}, built "
-        f"{build}, cannot use. Update the driver, or install a build of torch that suits it: "
-        "https://pytorch.org/get-started/locally."
+        f"This machine has an NVIDIA GPU, but torch {torch.__version__} is built {build} and "
+        "cannot use it with this driver. Update the driver, or install a build of torch that "
+        "suits it: https://pytorch.org/get-started/locally."
+    )
+
+
+def _driver_lists_a_gpu() -> bool:
+    tool = shutil.which("nvidia-smi")
+    return bool(
+        tool and subprocess.run([tool, "-L"], capture_output=True).stdout.startswith(b"GPU")
     )
 
 

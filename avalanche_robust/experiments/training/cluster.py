@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
-
 from avalanche_robust.experiments.data import Data
 from avalanche_robust.experiments.training.stage import StageJob, StageOutcome, train_stage
 
@@ -21,18 +19,15 @@ def ray_trainer(address: str, data: Data, device: str) -> Iterator[Callable[...,
 
     with ray.init(address):
         on_gpu = device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0
-        if device.startswith("cuda") and not on_gpu:
+        if device not in ("auto", "cpu") and not on_gpu:
             raise ValueError(f"device is {device!r}, but the cluster at {address} has no GPU.")
-        remote = ray.remote(num_cpus=1, num_gpus=int(on_gpu), max_retries=RETRIES)(_train_here)
+        remote = ray.remote(num_cpus=1, num_gpus=int(on_gpu), max_retries=RETRIES)(train_stage)
+        # Ray shows a task only its own GPU. If torch cannot use that, the stage says why.
         shared = ray.put(data)
 
         def train(job: StageJob, data: Data) -> StageOutcome:
-            return ray.get(remote.remote(job, shared))
+            return ray.get(
+                remote.remote(job.placed("cuda" if on_gpu else "cpu", threads=1), shared)
+            )
 
         yield train
-
-
-def _train_here(job: StageJob, data: Data) -> StageOutcome:
-    # Ray shows a task only the GPU that it was given.
-    device = "cuda" if torch.cuda.is_available() and job.config.device != "cpu" else "cpu"
-    return train_stage(job.placed(device, threads=1), data)

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from avalanche_robust.experiments.data import Data
 from avalanche_robust.experiments.methods.spec import find_method
 from avalanche_robust.experiments.models.backbones import find_model
+from avalanche_robust.experiments.noise import quieten_dependencies
 from avalanche_robust.experiments.protocol.config import Protocol
 from avalanche_robust.experiments.protocol.devices import pick_device
 from avalanche_robust.experiments.protocol.names import labelled, run_folder
@@ -126,7 +127,8 @@ def _local_trainer(devices: list[str], data: Data) -> Iterator[Trainer]:
     pools: list[ProcessPoolExecutor] = []
 
     def new_pool() -> ProcessPoolExecutor:
-        pools.append(ProcessPoolExecutor(1, context, _start_worker, (arrays,)))
+        pools.append(ProcessPoolExecutor(1, context, quieten_dependencies))
+        pools[-1].submit(_start_worker, arrays)  # only now does it import Avalanche
         return pools[-1]
 
     idle: SimpleQueue[tuple[str, ProcessPoolExecutor]] = SimpleQueue()

@@ -12,6 +12,7 @@ import torch
 from avalanche_robust.attacks.threat import declared_ball
 from avalanche_robust.bridge import pickling
 from avalanche_robust.bridge.traits import any_trait
+from avalanche_robust.checks.cudnn import true_fp32
 from avalanche_robust.experiments.data import Data
 from avalanche_robust.experiments.methods import Setup
 from avalanche_robust.experiments.methods.spec import Method
@@ -89,9 +90,10 @@ def _train_stage(job: StageJob, data: Data) -> StageOutcome:
         print(f"{config.method}, seed {config.seed}: on {device} ({hardware})", flush=True)
 
     started = time.perf_counter()
-    strategy.train(experience, pin_memory=False)
+    with true_fp32(device, wanted=not config.fast):
+        strategy.train(experience, pin_memory=False)
     if device.type != "cpu":
-        torch.get_device_module(device).synchronize()
+        torch.zeros((), device=device).item()  # waits for it
     seconds = time.perf_counter() - started
 
     for tracker in find_plugins(strategy, BoundaryTrackingPlugin):
