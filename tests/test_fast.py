@@ -5,13 +5,14 @@ import torch
 import torchvision
 from avalanche.models import MTSlimResNet18, SlimResNet18
 from torch import nn
-from torch.nn.functional import pad
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torchvision import transforms
 from torchvision.transforms import v2
 
 from avalanche_robust.bridge.resident import ResidentLoader, resident
 from avalanche_robust.bridge.scorer import Scorer
 from avalanche_robust.fast import batch_inner, frozen
+from avalanche_robust.fast.attention import PlainAttention
 from avalanche_robust.fast.augment import CropAndFlip
 from avalanche_robust.fast.folding import foldable_pairs
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
@@ -166,7 +167,7 @@ def test_any_other_transform_keeps_the_strategys_loader(steps):
     assert resident(loader, torch.device("cpu")) is loader
 
 
-@pytest.mark.parametrize("name", ["ResNet-18", "slim ResNet-18", "VGG-11", "WideResNet-16-4"])
+@pytest.mark.parametrize("name", ["ResNet-18", "slim ResNet-18", "VGG-11"])
 def test_the_batch_innermost_order_computes_what_channels_last_does(name):
     model, x = NETS[name]().eval(), torch.rand(3, 3, 32, 32, requires_grad=True)
     for module in model.modules():
@@ -219,3 +220,31 @@ def test_the_copy_cannot_write_to_the_models_buffers():
     x = torch.rand(3, 3, 8, 8)
     FastPath().freeze(model, x)(x)
     assert model.calls == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "is_written_out"),
+    [
+        ({}, True),
+        ({"scale": 0.7, "attn_mask": None, "dropout_p": 0.0}, True),
+        ({"is_causal": True}, False),
+        ({"attn_mask": torch.eye(5, dtype=torch.bool)}, False),
+    ],
+)
+def test_plain_attention_equals_the_fused_kernel(options, is_written_out):
+    inputs = [torch.randn(2, 3, 5, 4, requires_grad=True) for _ in range(3)]
+    expected = scaled_dot_product_attention(*inputs, **options)
+    with PlainAttention() as attention:
+        found = scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, found) for y in (found, expected)))
+    assert attention.was_used == is_written_out
+
+
+def test_torchs_own_transformer_gets_plain_attention(monkeypatch):
+    monkeypatch.setattr(frozen, "has_bf16", lambda device: True)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.Sequential(layer, nn.Flatten(), nn.Linear(40, 3)).eval(), torch.rand(4, 5, 8)
+    copy = FastPath().freeze(model, x)
+    assert copy.shortcuts.attention
+    torch.testing.assert_close(copy(x), model(x), atol=0.03, rtol=0)

@@ -59,8 +59,9 @@ def test_a_frozen_backbone_stays_as_it_came_and_is_saved_once(method, hub, tmp_p
 
 
 def test_eps_stays_on_the_datas_pixels_as_a_backbone_is_fine_tuned(hub, tmp_path):
-    options = {"input_size": 16, "stages": 2, "epochs": 1, "attacks": ("margin",), "eps": 0.01}
-    results = run(toy.protocol(tmp_path, model=RESNET, **options).config("best"), tmp_path / "run")
+    options = {"input_size": 32, "stages": 2, "epochs": 4, "attacks": ("margin",), "eps": 0.01}
+    protocol = toy.protocol(tmp_path, model="timm:test_resnet.r160_in1k", **options)
+    results = run(protocol.config("best"), tmp_path / "run")
     model = load_model(tmp_path / "run")
     assert results["config"]["lr"] < 0.05 and model.feature_extractor[-1].bn1.running_mean.any()
     assert (

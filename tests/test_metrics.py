@@ -435,3 +435,13 @@ def test_icarl_is_measured_from_before_its_head_has_any_mean(monkeypatch):
     assert strategy.eval(benchmark.test_stream[:1])[key] == 0
     strategy.train(benchmark.train_stream[0])
     assert strategy.eval(benchmark.test_stream[:1])[key] > 0.5
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7])
+def test_stopping_early_gives_the_figure_of_the_whole_attack(steps):
+    model = toy.trained(stream=toy.benchmark(40, stages=1).train_stream, lr=0.3).model.eval()
+    x, y = toy.digits(20, skip=100)
+    net, attack = nn.Sequential(toy.NORMALIZE, model), PGD(0.1, steps, random_start=False)
+    right = (net(x).argmax(1) == y) & (net(attack(net, x, y)).argmax(1) == y)
+    assert 0.1 < right.float().mean() < 0.8
+    assert robust_accuracy(net, [(x, y)], attack, fast=False) == pytest.approx(right.float().mean())

@@ -12,7 +12,8 @@ from avalanche_robust.fast.frozen import FastPath
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the functions that ran, on a processor taken to have no bf16."""
+    """The names of the functions that ran, on a processor taken to have only AVX2."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     monkeypatch.setattr(frozen, "has_bf16", lambda device: False)
     names = []
 
@@ -103,3 +104,8 @@ def test_a_compiled_model_trains(calls):
 def test_plain_fp32_has_none(calls):
     model, x = net(wide()), torch.rand(32, 128, 4, 4)
     assert torch.equal(FastPath(enabled=False).freeze(model, x)(x), model(x)) and not calls
+
+
+def test_a_processor_with_avx512_has_none(calls, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    assert not FastPath().shortcuts_for(net(wide()), torch.rand(32, 128, 4, 4)).winograd

@@ -47,6 +47,8 @@ def examine_gradient(model: Classifier, x: Tensor) -> Findings:
         return Findings()  # NaN has an error of its own
     if not _error(measured.sum(0), predicted.sum(0)) > TOLERANCE:
         return Findings()
+    if measured.abs().max() <= probe.rounding:
+        return Findings()  # it is constant here, as a nearest-mean head is before it has means
     if not probe.has_gradient:
         return Findings(NO_GRADIENT)
     if not predicted.any():
@@ -97,6 +99,8 @@ class _Probe:
         self.direction = torch.randn_like(x).sign() * torch.empty_like(x).uniform_(0.5, 1)
         logits = model(self.x)
         self.weights = torch.randn_like(logits) * logits.isfinite()
+        size = (self.weights * logits).nan_to_num(0).abs().sum(-1).max()
+        self.rounding = 4 * min(torch.finfo(logits.dtype).eps, 2**-23) * size
 
     def along(self, radius: float, stretches: int) -> tuple[Tensor, Tensor]:
         """The change over each stretch: as measured, and by the trapezoid rule."""

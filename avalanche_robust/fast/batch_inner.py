@@ -19,12 +19,13 @@ SMALL_MAP = 64  # positions
 LAYERS = (nn.Conv2d, nn.BatchNorm2d, nn.BatchNorm1d, nn.Linear)
 
 
-def suits(model: nn.Module) -> bool:
-    """Any other layer with weights would copy its input to another order and back."""
+def suits(model: nn.Module, folded: int) -> bool:
+    """Any other layer with weights, or a BatchNorm2d left unfolded, would reorder its input."""
     weighted = [m for m in model.modules() if next(m.parameters(recurse=False), None) is not None]
     convolutions = [module for module in weighted if isinstance(module, nn.Conv2d)]
     return (
         bool(convolutions)
+        and sum(isinstance(module, nn.BatchNorm2d) for module in model.modules()) <= folded
         and all(type(module) in LAYERS for module in weighted)
         and all(conv.groups == 1 and conv.padding_mode == "zeros" for conv in convolutions)
         and not any(isinstance(conv.padding, str) for conv in convolutions)
@@ -46,10 +47,6 @@ def convert(module: Any) -> None:
         module.forward = partial(_convolve, weight, module.bias, geometry)
     elif kind in (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d):
         module.forward = partial(_pool, shallow_copy(module))
-    elif kind is nn.BatchNorm2d and module.affine and module.running_var is not None:
-        scale = module.weight * (module.running_var + module.eps).rsqrt()
-        shift = module.bias - module.running_mean * scale
-        module.forward = partial(_normalise, *(t.bfloat16()[:, None, None] for t in (scale, shift)))
 
 
 def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple, x: Tensor) -> Tensor:
@@ -95,7 +92,3 @@ def _pool(pool: nn.Module, x: Tensor) -> Tensor:
         shares = pool.forward(torch.eye(len(positions)).view(-1, height, width))
         pooled = shares.permute(1, 2, 0).to(x.dtype).contiguous() @ positions
     return pooled.reshape(*pooled.shape[:2], batch, channels).permute(2, 3, 0, 1)
-
-
-def _normalise(scale: Tensor, shift: Tensor, x: Tensor) -> Tensor:
-    return torch.addcmul(shift, x, scale)

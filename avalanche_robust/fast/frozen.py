@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from avalanche_robust.checks.containers import mapped
 from avalanche_robust.checks.modes import random_state_kept
 from avalanche_robust.fast import batch_inner, winograd
+from avalanche_robust.fast.attention import PlainAttention
 from avalanche_robust.fast.folding import foldable_pairs, folded, is_plain
 from avalanche_robust.fast.twin import twin
 from avalanche_robust.fast.winograd import Constants
@@ -29,8 +31,9 @@ SHORTCUT_NAMES = {
     "bf16": "bf16",
     "batch_inner": "batch-innermost order",
     "winograd": "Winograd",
+    "attention": "plain attention",
 }
-NEEDS = {"batch_inner": "bf16", "winograd": "channels_last"}
+NEEDS = {"batch_inner": "bf16", "winograd": "channels_last", "attention": "bf16"}
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -50,6 +53,7 @@ class Shortcuts:
     bf16: bool = False
     batch_inner: bool = False  # in the frozen copy only; it then stands in for channels-last
     winograd: bool = False
+    attention: bool = False
 
     def names(self) -> list[str]:
         return [SHORTCUT_NAMES[name] for name, value in vars(self).items() if value]
@@ -68,7 +72,10 @@ class Shortcuts:
                 return forward(x)
         if not self.bf16:
             return forward(x)
-        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        with (
+            torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False),
+            PlainAttention() if self.attention else nullcontext(),
+        ):
             return mapped(forward(x), lambda t: t.float() if t.dtype == torch.bfloat16 else t)
 
 
@@ -135,20 +142,32 @@ class FastPath:
         structure = (layers, x.shape[1:], x.dtype, x.device)
         if structure != self._structure:
             self._structure, self._copies_made = structure, 0
-            has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
-            single = {t.dtype for t in (x, *model.parameters())} == {torch.float32}
-            bf16 = single and has_bf16(x.device)
-            bf16 = bf16 and not (x.is_cpu and _strides_past_a_map(model, x[:CHECKED_ROWS]))
-            reorder = bf16 and x.device.type == "cpu" and batch_inner.suits(model)
-            tiled = x.is_cpu and not has_bf16(x.device) and winograd.suits(model)
-            self._checked = Shortcuts(foldable_pairs(model), has_convolution, bf16, reorder, tiled)
-            # A convolution uses each weight many times over, so its work is never tiny.
+            self._checked = _promising(model, x[:CHECKED_ROWS])
+            # Convolutions and attention use each weight many times, so their work is never tiny.
             weights = sum(parameter.numel() for parameter in model.parameters())
-            self._weights = TINY_PRODUCTS if has_convolution else weights
+            reuses = self._checked.channels_last or self._checked.attention
+            self._weights = TINY_PRODUCTS if reuses else weights
         self._copies_made += 1
         # A fresh BatchNorm does nothing and hides a wrong fold, so check again as training goes.
         if self._copies_made in (1, 16) or self._copies_made % 256 == 0:
             self._checked = _faithful(model, x[:CHECKED_ROWS], self._checked)
+
+
+def _promising(model: nn.Module, x: Tensor) -> Shortcuts:
+    """The shortcuts that suit this model and this hardware."""
+    folds = foldable_pairs(model)
+    has_convolution = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    if not has_bf16(x.device):
+        tiled = winograd.pays_on(x.device) and winograd.suits(model)
+        return Shortcuts(folds, has_convolution, winograd=tiled)
+    bf16 = {t.dtype for t in (x, *model.parameters())} == {torch.float32}
+    if not (bf16 and x.is_cpu):
+        return Shortcuts(folds, has_convolution, bf16)
+    with PlainAttention() as attention:
+        if _strides_past_a_map(model, x):
+            return Shortcuts(folds, has_convolution)
+    reorders = batch_inner.suits(model, len(folds))
+    return Shortcuts(folds, has_convolution, True, reorders, attention=attention.was_used)
 
 
 def _strides_past_a_map(model: nn.Module, x: Tensor) -> bool:

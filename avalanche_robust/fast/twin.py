@@ -67,3 +67,11 @@ def independent_copy(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(model, activations).eval().requires_grad_(False)
+
+
+def runs_as_written() -> bool:
+    """Whether an operator may be swapped for an equal one, just now."""
+    if torch.compiler.is_compiling():
+        return False
+    # Gradient checkpointing repeats a block later, and expects the same operations.
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None

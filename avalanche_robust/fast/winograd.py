@@ -1,4 +1,4 @@
-"""Wide 3x3 convolutions with a quarter of the multiplications, for a CPU without bf16.
+"""Wide 3x3 convolutions with a quarter of the multiplications, for a CPU whose widest is AVX2.
 
 This is Winograd's F(4x4, 3x3), as in Lavin and Gray (2016). Each 6x6 tile of the input and each
 kernel is transformed, so that convolving them is a product at each of 36 points. Every part is a
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from avalanche_robust.fast.twin import runs_as_written
 
 TILE, POINTS = 4, 6
 # With fewer channels or tiles, or on other maps, the transforms cost what the products save.
@@ -31,6 +33,11 @@ OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -
 Constants = dict[Tensor, Tensor | None]
 
 
+def pays_on(device: torch.device) -> bool:
+    """With AVX-512, the direct convolution is as fast."""
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def suits(model: nn.Module) -> bool:
     convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
     return any(_is_wide(c.weight, c.stride, c.padding, c.dilation, c.groups) for c in convolutions)
@@ -47,7 +54,7 @@ class Winograd(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         is_from_a_layer = func is torch.conv2d and len(args) == 7  # as nn.Conv2d calls it
-        if not (is_from_a_layer and _runs_as_written() and _gains(*args)):
+        if not (is_from_a_layer and runs_as_written() and _gains(*args)):
             return func(*args, **(kwargs or {}))
         x, weight, bias = args[:3]
         if (kernels := self.constants.get(weight)) is None:
@@ -57,15 +64,9 @@ class Winograd(TorchFunctionMode):
         return convolve(x, kernels, bias)
 
 
-def _runs_as_written() -> bool:
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
-        return False
-    # Gradient checkpointing repeats a block outside this context, and expects the same operations.
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-
-
 def _gains(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> bool:
-    if x.ndim != 4 or x.dtype != torch.float32 or not _is_wide(weight, *geometry):
+    is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if x.ndim != 4 or not is_fp32 or not _is_wide(weight, *geometry):
         return False
     batch, _, height, width = x.shape
     tiles = batch * _tiles(height) * _tiles(width)

@@ -29,6 +29,7 @@ from avalanche_robust.checks.outputs import Reading
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
 from avalanche_robust.fast.twin import shallow_copy
 from avalanche_robust.method.rows import Rows
+from avalanche_robust.metrics.early_stop import unbroken
 
 Attacks = Attack | Sequence[Attack] | Mapping[str, Attack] | None
 BATCH_VALUES = 2**19  # 128 CIFAR images, once rounded down to a power of two
@@ -180,9 +181,26 @@ def _survivors(
 ) -> Tensor:
     if isinstance(attack, MarginAttack | AutoAttack):  # these batch and guard themselves
         return _wins(_logits(real, attack(search, x, y)), y)
-    arrange = search.arrange if type(attack) is PGD else lambda batch: batch
-    batches = [checked_result(attack, search, arrange(a), b) for a, b in _batches(x, y)]
-    x_adv = torch.cat(batches).contiguous()
+    if type(attack) is not PGD:
+        x_adv = torch.cat([checked_result(attack, search, a, b) for a, b in _batches(x, y)])
+        return _withstood(attack, search, real, x, y, x_adv.contiguous(), spot_check)
+    survived = torch.zeros_like(y, dtype=torch.bool)
+    left, x_adv = unbroken(attack, search, lambda a, b: _wins(_logits(real, a), b), x, y, _size(x))
+    if len(left):
+        survived[left] = _withstood(attack, search, real, x[left], y[left], x_adv, spot_check)
+    return survived
+
+
+def _withstood(
+    attack: Any,
+    search: FrozenModel,
+    real: Classifier,
+    x: Tensor,
+    y: Tensor,
+    x_adv: Tensor,
+    spot_check: bool,
+) -> Tensor:
+    """Which samples are right at `x_adv`, and not merely because the attack had no way to go."""
     logits = _logits(real, x_adv)
     survived = _wins(logits, y)
     if is_tailored(attack):
@@ -240,5 +258,8 @@ def _logits(model: Classifier, x: Tensor) -> Tensor:
 
 
 def _batches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = max(16, 2 ** (BATCH_VALUES // tensors[0][0].numel()).bit_length() // 2)
-    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
+    return zip(*(tensor.split(_size(tensors[0])) for tensor in tensors), strict=True)
+
+
+def _size(x: Tensor) -> int:
+    return max(16, 2 ** (BATCH_VALUES // x[0].numel()).bit_length() // 2)
