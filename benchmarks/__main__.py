@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -16,6 +15,7 @@ from avalanche_robust.experiments.data import load_data
 from avalanche_robust.experiments.protocol.devices import environment, pick_device
 from avalanche_robust.experiments.store.results import read_results
 from avalanche_robust.experiments.store.saved import load_model
+from benchmarks import measuring, scaling, start_up, training, whole_run
 from benchmarks.timing import HEADER, Row
 
 Part = Literal[
@@ -25,6 +25,7 @@ Part = Literal[
     "pgd",
     "herding",
     "scaling",
+    "start-up",
     "trained-pgd",
     "margin",
     "autoattack",
@@ -43,12 +44,10 @@ class Speed:
     rounds: int = 2
     autoattack_samples: int = 250
     epochs: int = 2
-    """Of the whole run."""
+    """Of the whole run, which has the preset of `run`."""
     device: str = "auto"
 
     def execute(self) -> None:
-        if find_spec("torchattacks") is None:
-            raise ValueError("This needs torchattacks: pip install --no-deps torchattacks==3.5.1")
         parts = self._parts()
         if missing := set(self.only) - set(parts):
             raise ValueError(
@@ -62,9 +61,6 @@ class Speed:
                 print(row.line(), flush=True)
 
     def _parts(self) -> dict[str, Callable[[], Iterator[Row]]]:
-        # These import torchattacks, which the other commands must not need.
-        from benchmarks import measuring, scaling, training, whole_run
-
         device = pick_device(self.device)
         on_random_data = {
             "resnet": training.resnet,
@@ -73,17 +69,20 @@ class Speed:
             "pgd": measuring.untrained_pgd,
             "herding": measuring.herding,
             "scaling": scaling.scaling,
+            "start-up": start_up.start_up,
         }
         parts: dict = {k: partial(part, device, self.rounds) for k, part in on_random_data.items()}
         if self.run is not None:
-            source = read_results(self.run / "results.json")["config"]["data"]
+            config = read_results(self.run / "results.json")["config"]
+            source = config["data"]
             trained = measuring.TrainedModel(
                 load_model(self.run), load_data(source), self.autoattack_samples, device
             )
             parts["trained-pgd"] = partial(trained.pgd, self.rounds)
             parts["margin"] = partial(trained.beside_pyautoattack, MarginAttack())
             parts["autoattack"] = partial(trained.beside_pyautoattack, AutoAttack())
-            parts["whole-run"] = partial(whole_run.whole_run, source, self.epochs, device)
+            options = source, config["preset"], self.epochs, device
+            parts["whole-run"] = partial(whole_run.whole_run, *options)
         return parts
 
 

@@ -19,17 +19,42 @@ from avalanche_robust.method.herding import herding_order
 from avalanche_robust.metrics.sampling import balanced_sample
 from avalanche_robust.metrics.standalone import robust_accuracy
 from benchmarks import peers
-from benchmarks.nets import NETS, SHAPE
+from benchmarks.nets import CLASSES, NETS, SHAPE
 from benchmarks.timing import OURS, TODAY, TUNED, Row, race, seconds
+
+IMAGES = {"ResNet-18": 512, "slim ResNet-18": 1024, "VGG-11": 1024, "WideResNet-16-4": 512}
+IMAGES |= {"ViT-Tiny/4": 256, "pretrained ResNet-18 at 224": 128, "resnet8": 1024}
+IMAGES |= {"small CNN": 4096, "tiny MLP": 16384}
 
 
 def untrained_pgd(device: torch.device, rounds: int) -> Iterator[Row]:
-    """The worst case for us: every sample is right when clean, so none can be skipped."""
-    model = NETS["ResNet-18"]().to(device).eval()
-    x = torch.rand(128 if device.type == "cpu" else 4096, *SHAPE, device=device)
-    with torch.no_grad():
-        y = torch.cat([model(batch).argmax(dim=1) for batch in x.split(128)])
-    yield _pgd_row("ResNet-18, all right when clean", model, x, y, rounds)
+    """Labels and eps are set so that each net is about 50% right, and 25% robust."""
+    for name, count in IMAGES.items():
+        model = NETS[name]().to(device).eval()
+        x = torch.rand(count * (1 if device.type == "cpu" else 16), *SHAPE, device=device)
+        with torch.no_grad():
+            y = _predictions_of_all_classes(model, x)
+        eps = _eps_that_breaks_half(model, x[:32], y[:32])
+        if name == "ResNet-18":
+            yield _pgd_row(f"{name}, none breaks", model, x, y, rounds, eps / 1e4)
+        y[::2] = (y[::2] + 1) % CLASSES
+        yield _pgd_row(name, model, x, y, rounds, eps)
+
+
+def _predictions_of_all_classes(model: nn.Module, x: Tensor) -> Tensor:
+    """A fresh net gives every image one class, by one margin, until its logits are centred."""
+    logits = torch.cat([model(batch) for batch in x.split(64)])
+    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    head.bias.sub_(logits.mean(0)).div_(spread := logits.std(0).mean())
+    head.weight.div_(spread)
+    return (logits - logits.mean(0)).argmax(dim=1)
+
+
+def _eps_that_breaks_half(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    eps = 8 / 255
+    while (model(PGD(eps, steps=1)(model, x, y)).argmax(dim=1) == y).float().mean() < 0.5:
+        eps /= 2
+    return eps
 
 
 class TrainedModel:
@@ -38,7 +63,7 @@ class TrainedModel:
     def __init__(self, model: Any, data: Data, samples: int, device: torch.device) -> None:
         self.model = model.to(device)
         self.x = convert_image_dtype(data.x_test).to(device)
-        self.y = torch.tensor(model.classes).argsort()[data.y_test].to(device)
+        self.y = data.y_test.to(device)
         self.sample = balanced_sample(self.y, np.random.default_rng(0).random(len(self.y)), samples)
 
     def pgd(self, rounds: int) -> Iterator[Row]:
@@ -71,14 +96,16 @@ def herding(device: torch.device, rounds: int) -> Iterator[Row]:
     yield Row("Herding 2,000 of 10,000, 20 classes", race(dict(runners), rounds))
 
 
-def _pgd_row(name: str, model: nn.Module, x: Tensor, y: Tensor, rounds: int) -> Row:
+def _pgd_row(
+    name: str, model: nn.Module, x: Tensor, y: Tensor, rounds: int, eps: float = 8 / 255
+) -> Row:
     batches, found = list(zip(x.split(128), y.split(128), strict=True)), {}
 
     def ours() -> None:
-        found[OURS] = robust_accuracy(model, batches, PGD())
+        found[OURS] = robust_accuracy(model, batches, PGD(eps))
 
     def theirs(stack: str, net: nn.Module) -> None:
-        attack, right = peers.pgd(net), 0
+        attack, right = peers.pgd(net, eps), 0
         for images, labels in batches:
             attacked = attack(images, labels)
             with torch.no_grad():

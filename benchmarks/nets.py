@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+import timm
 from avalanche.models import SimpleMLP, SlimResNet18
 from torch import Tensor, nn
 from torchvision.models import vgg
 
-from avalanche_robust.experiments.models.nets import resnet18, small_cnn
+from avalanche_robust.experiments.models.backbones import find_model
+from avalanche_robust.experiments.models.nets import resnet8, resnet18, small_cnn
 
 SHAPE = (3, 32, 32)
 CLASSES = 10
@@ -46,8 +48,8 @@ def wide_resnet_16_4() -> nn.Module:
     )
 
 
-def _headed(features: nn.Module) -> nn.Module:
-    return nn.Sequential(features, nn.Flatten(), nn.Linear(512, CLASSES))
+def _headed(features: nn.Module, width: int = 512) -> nn.Module:
+    return nn.Sequential(features, nn.Flatten(), nn.Linear(width, CLASSES))
 
 
 NETS: dict[str, Callable[[], nn.Module]] = {
@@ -55,6 +57,11 @@ NETS: dict[str, Callable[[], nn.Module]] = {
     "slim ResNet-18": lambda: SlimResNet18(CLASSES),
     "VGG-11": lambda: _headed(vgg.make_layers(vgg.cfgs["A"], batch_norm=True)),
     "WideResNet-16-4": wide_resnet_16_4,
+    "ViT-Tiny/4": lambda: timm.create_model(
+        "vit_tiny_patch16_224", img_size=32, patch_size=4, num_classes=CLASSES
+    ),
+    "pretrained ResNet-18 at 224": lambda: _headed(find_model("timm:resnet18.a1_in1k")(SHAPE)),
+    "resnet8": lambda: _headed(resnet8(SHAPE), 1280),
     "small CNN": lambda: _headed(small_cnn(SHAPE)),
     "tiny MLP": lambda: SimpleMLP(CLASSES, input_size=3 * 32 * 32, hidden_size=16, drop_rate=0),
 }

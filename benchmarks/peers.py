@@ -26,8 +26,8 @@ class Tuned(nn.Module):
             return self.model(x.contiguous(memory_format=torch.channels_last)).float()
 
 
-def pgd(model: nn.Module) -> Any:
-    return torchattacks.PGD(model, eps=8 / 255, alpha=2 / 255, steps=7)
+def pgd(model: nn.Module, eps: float = 8 / 255) -> Any:
+    return torchattacks.PGD(model, eps=eps, alpha=eps / 4, steps=7)
 
 
 class PeerAdversarialTraining(SupervisedPlugin):

@@ -27,13 +27,16 @@ from benchmarks.nets import CLASSES, NETS, SHAPE
 from benchmarks.timing import OURS, TODAY, TUNED, Row, race, seconds
 
 PASSES = 17  # 7 steps forward and back to the input, and an update that costs 3
-EPOCHS = 2
+EPOCHS, FEWEST_STEPS = 2, 10
 TRIAL_SECONDS = 1.5  # what one timed call would take at the matrix peak
 OTHER_NETS = [
     ("slim ResNet-18", 10),
-    ("slim ResNet-18", 512),
-    ("VGG-11", 128),
+    ("slim ResNet-18", 256),
+    ("VGG-11", 96),
     ("WideResNet-16-4", 32),
+    ("ViT-Tiny/4", 32),
+    ("pretrained ResNet-18 at 224", 16),
+    ("resnet8", 128),
 ]
 SMALL_NETS = [("tiny MLP", 10), ("tiny MLP", 512), ("small CNN", 64)]
 
@@ -59,6 +62,7 @@ def time_training(net: str, batch: int, taba: bool, device: torch.device, rounds
     """Random images with crop and flip. A first, short stage warms up and gives TABA a teacher."""
     flops = batch * (PASSES * 1.5 + 1.5 if taba else PASSES) * _forward_flops(net)
     steps = min(math.ceil(TRIAL_SECONDS * matrix_peak(device) / flops / EPOCHS), 8000 // batch, 100)
+    steps = max(steps, FEWEST_STEPS // EPOCHS)
     first, second = _two_stages(batch, steps * batch)
     strategies = {}
     for stack in (OURS, TODAY, TUNED):

@@ -13,8 +13,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch.utils.data import DataLoader
 
 from avalanche_robust.experiments.data import load_data
-from avalanche_robust.experiments.models import with_head
-from avalanche_robust.experiments.models.nets import small_cnn
+from avalanche_robust.experiments.models import MODELS, with_head
 from avalanche_robust.experiments.protocol.benchmark import make_benchmark, sources
 from avalanche_robust.experiments.protocol.config import preset
 from avalanche_robust.experiments.schedule import OneCyclePlugin, ProgressBar
@@ -22,26 +21,30 @@ from benchmarks import peers
 from benchmarks.timing import OURS, TODAY, Row, race
 
 
-def whole_run(data: str, epochs: int, device: torch.device) -> Iterator[Row]:
+def whole_run(data: str, name: str, epochs: int, device: torch.device) -> Iterator[Row]:
     with TemporaryDirectory() as out:
         options = {"data": data, "epochs": epochs, "device": device, "attacks": "pgd", "out": out}
-        arguments = [f"--{name}={value}" for name, value in options.items()]
+        arguments = [f"--{option}={value}" for option, value in options.items()]
         commands = {
-            OURS: ["avalanche_robust", "run", "--preset=cpu", *arguments],
-            TODAY: [__name__, data, str(epochs), str(device), out],
+            OURS: ["avalanche_robust", "run", f"--preset={name}", *arguments],
+            TODAY: [__name__, data, name, str(epochs), str(device), out],
         }
         start = partial(subprocess.run, check=True, capture_output=True)
         times = race(
             {k: partial(start, [sys.executable, "-m", *c]) for k, c in commands.items()}, 1
         )
-    yield Row(f"A whole `run` of TABA, {epochs} epochs a stage", times, "start-up to last figure")
+    yield Row(
+        f"A whole `run` of TABA, `{name}`, {epochs} epochs a stage",
+        times,
+        "start-up to last figure",
+    )
 
 
-def on_todays_stack(source: str, epochs: int, device: str, out: Path) -> None:
+def on_todays_stack(source: str, name: str, epochs: int, device: str, out: Path) -> None:
     data = load_data(source)
-    config = preset("cpu", source).config("taba", 0).resolved(len(data.y_train))
+    config = preset(name, source).config("taba", 0).resolved(len(data.y_train))
     benchmark, shape = make_benchmark(config, *sources(data)), tuple(data.x_train.shape[1:])
-    model = with_head(small_cnn(shape), shape, benchmark.n_classes, nearest_mean=False)
+    model = with_head(MODELS[config.model](shape), shape, benchmark.n_classes, nearest_mean=False)
     memory = peers.herding_buffer(config.mem_size or 0, model, "feature_extractor")
     strategy = Naive(
         model=model,
@@ -67,4 +70,4 @@ def on_todays_stack(source: str, epochs: int, device: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    on_todays_stack(sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4]))
+    on_todays_stack(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4], Path(sys.argv[5]))

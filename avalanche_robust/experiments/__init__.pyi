@@ -1,8 +1,12 @@
 from .data import load_data as load_data
 from .methods import Setup as Setup
+from .models import MODELS as MODELS
+from .models import with_head as with_head
 from .protocol.benchmark import split_benchmark as split_benchmark
 from .protocol.config import preset as preset
 from .report import write_report as write_report
+from .schedule import OneCyclePlugin as OneCyclePlugin
+from .schedule import ProgressBar as ProgressBar
 from .store.export import export as export
 from .store.saved import evaluate as evaluate
 from .store.saved import load_model as load_model
