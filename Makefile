@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed
 	$(BIN)/avalanche-robust run
@@ -13,6 +13,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed-for-tests
+	$(BIN)/mkdocs build --strict
 
 # torchattacks pins a release of requests that wandb, which Avalanche needs, has outgrown.
 .venv/installed: setup.cfg

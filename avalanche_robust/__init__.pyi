@@ -41,6 +41,8 @@ from .plugins.objectives import MART as MART
 from .plugins.objectives import TRADES as TRADES
 from .plugins.orthogonal import OrthogonalStepsPlugin as OrthogonalStepsPlugin
 from .plugins.overview import in_use as in_use
+from .plugins.patches import PatchDistillationPlugin as PatchDistillationPlugin
+from .plugins.perturbation import WeightPerturbationPlugin as WeightPerturbationPlugin
 from .plugins.raer import RAERPlugin as RAERPlugin
 from .plugins.recipe import Recipe as Recipe
 from .plugins.step import StepPlugin as StepPlugin

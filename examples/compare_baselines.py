@@ -6,15 +6,14 @@ from pathlib import Path
 from avalanche.training import Naive
 from avalanche.training.plugins import ReplayPlugin
 
-from avalanche_robust import TRADES, AdversarialTrainingPlugin, HerdingBuffer
+from avalanche_robust import TRADES
 from avalanche_robust.experiments import Setup, compare, preset, write_report
 
 
 def replay_trades(setup: Setup) -> Naive:
     """A method is a function from a Setup to an Avalanche strategy."""
-    replay = ReplayPlugin(setup.mem_size, storage_policy=HerdingBuffer(setup.mem_size))
-    trades = AdversarialTrainingPlugin(setup.config.training_attack(), objective=TRADES())
-    return setup.strategy(Naive, replay, trades)
+    replay = ReplayPlugin(setup.mem_size, storage_policy=setup.buffer())
+    return setup.strategy(Naive, replay, setup.adversarial_training(objective=TRADES()))
 
 
 if __name__ == "__main__":  # the runs train in processes of their own, which import this file
@@ -24,7 +23,7 @@ if __name__ == "__main__":  # the runs train in processes of their own, which im
     parser.add_argument("--out", type=Path, default=Path("runs/baselines"))
     arguments = parser.parse_args()
 
-    methods = ["replay", "replay+at", "taba", f"{__file__}:replay_trades"]
+    methods = ["replay", "replay+at", "taba", replay_trades]
     protocol = preset(data=arguments.data, epochs=arguments.epochs)
     failures = compare(protocol, methods, seeds=[0], out=arguments.out)
     print(write_report(arguments.out))

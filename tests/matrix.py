@@ -22,8 +22,8 @@ from audit import Probe, probed
 class Row:
     name: str
     build: Callable  # (case) -> strategy
-    memory: str = "brought"  # or "own", or "none"
-    distillation: str = "brought"
+    memory: str = "added"  # or "own", or "none"
+    distillation: str = "added"
     note: str = ""
     refused: str = ""
     benchmark: dict = field(default_factory=dict)
@@ -322,7 +322,7 @@ ROWS = [
     ),
     plain("CWRStar", {"cwr_layer_name": None}),
     Row("CWRStarPlugin", cwr_plugin),
-    Row("ICaRL", icarl, **OWN, distillation="own", note="Mixed rows get its binary loss."),
+    Row("ICaRL", icarl, **OWN, distillation="own", note="Mixed samples get its binary loss."),
     plain("DER", {"mem_size": 24}, **OWN, distillation="own"),
     plain("ER_ACE", {"mem_size": 24, "batch_size_mem": 4}, **OWN),
     Row("ER_AML", er_aml, **OWN),
@@ -405,7 +405,12 @@ ROWS = [
     ),
     Row("PNNStrategy", pnn, **ISOLATED, note=OWN_TASK, benchmark=TASKS),
     Row("ExpertGateStrategy", expert_gate, **ISOLATED, note=OWN_TASK, benchmark=TASKS),
-    Row("LearningToPrompt", learning_to_prompt, **ISOLATED, note=OWN_TASK),
+    Row(
+        "LearningToPrompt",
+        learning_to_prompt,
+        **ISOLATED,
+        note=f"Needs the `create_model` line below. {OWN_TASK}",
+    ),
     head_updater("CurrentDataNCMUpdate", models.NCMClassifier),
     head_updater("MemoryNCMUpdate", models.NCMClassifier, mem_size=24),
     head_updater("NCMOracle", models.NCMClassifier),

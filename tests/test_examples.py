@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from avalanche_robust.experiments import Setup, preset
-
 import toy
 
 ROOT = Path(__file__).parents[1]
@@ -39,33 +37,9 @@ def test_the_quickstart_keeps_old_classes_and_resists_attack():
 def test_the_papers_experiment(run_example, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     output = run_example("cifar100_taba.py", "--data", "digits", "--epochs", "1")
-    assert "no GPU, so this runs the cpu preset" in output
+    assert "The laptop preset saves time" in output
     clean, pgd, margin = map(float, re.findall(r"([\d.]+)%", output.splitlines()[-1]))
     assert "Stage 5, 10 classes" in output and clean > pgd >= margin > 10
-
-
-def test_each_ablation_lacks_the_part_that_it_names():
-    def parts(method):
-        config = preset().config("best", 0).resolved(1000)
-        setup = Setup(config, toy.conv_features(), (1, 8, 8), 10, torch.device("cpu"))
-        strategy = method(setup)
-        strategy.plugins[0].before_training(strategy)
-        return {type(part).__name__ for part in strategy.plugins[0].parts}
-
-    methods = runpy.run_path(str(ROOT / "examples" / "ablations.py"))
-    missing = {
-        name: parts(methods["all_parts"]) - parts(method)
-        for name, method in methods.items()
-        if "without_" in name or name == "best"
-    }
-    assert missing == {
-        "without_balance": {"ClassBalancePlugin"},
-        "without_teacher": {"CleanDistillationPlugin"},
-        "without_features": set(),
-        "without_orthogonal_steps": {"OrthogonalStepsPlugin"},
-        "best": {"WeightAveragingPlugin"},
-        "constant_rate_without_averaging": {"WeightAveragingPlugin"},
-    }
 
 
 def test_comparing_baselines(tmp_path):

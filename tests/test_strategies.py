@@ -8,6 +8,9 @@ from avalanche.training import plugins, supervised
 from avalanche.training.storage_policy import ExemplarsBuffer
 from avalanche.training.templates import BaseTemplate
 
+from avalanche_robust.plugins.late import LatePlugin
+from avalanche_robust.plugins.recipe import find_plugins
+
 import toy
 from audit import Audit, adversarial, best, taba
 from matrix import ROWS, Case, build_ar1
@@ -58,8 +61,8 @@ def test_adversarial_training(row, monkeypatch):
 def test_taba(row, monkeypatch):
     plugin = taba()
     _, last = audited(row, plugin, monkeypatch)
-    assert (plugin.memory is not None) == (row.memory == "brought")
-    assert (plugin.distillation.teacher is not None) == (row.distillation == "brought")
+    assert (plugin.memory is not None) == (row.memory == "added")
+    assert (plugin.distillation.teacher is not None) == (row.distillation == "added")
     if row.name != "JointTraining":
         assert last["mixed"] > 0
         assert (last["replayed"] > 0) == row.replays_images
@@ -67,9 +70,11 @@ def test_taba(row, monkeypatch):
 
 @each_working_row
 def test_best(row, monkeypatch):
-    plugin, brings_teacher = best(), row.distillation == "brought"
+    plugin, brings_teacher = best(), row.distillation == "added"
+    for part in find_plugins(plugin, LatePlugin):
+        part.after = 0
     strategy, last = audited(row, plugin, monkeypatch, clean_teacher=brings_teacher)
-    assert (plugin.memory is not None) == (row.memory == "brought")
+    assert (plugin.memory is not None) == (row.memory == "added")
     assert last["mixed"] == 0 and toy.weights(strategy.model).isfinite().all()
     if row.name != "JointTraining":
         assert (last["replayed"] > 0) == row.replays_images

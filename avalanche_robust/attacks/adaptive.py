@@ -40,7 +40,7 @@ class AdaptivePGD:
     """PGD of `steps` steps, doubled up to `longest` whenever they give false robustness.
 
     A model can learn to bend its gradients so that a short attack fails and a long one still
-    succeeds. So after every 4,096 rows, the next 64 get both. This is an attack for training.
+    succeeds. So after every 4,096 samples, the next 64 get both. It is an attack for training.
     """
 
     eps: float = 8 / 255

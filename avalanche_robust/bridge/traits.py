@@ -29,18 +29,20 @@ from avalanche_robust.checks.faults import Unfit
 class Traits:
     """What the plugins must know of a strategy or plugin. Set `robust_traits` on your own class.
 
-    hidden_batches: attributes, dotted if need be, that yield `(x, y, ...)` batches which are
-        trained on outside `mbatch`. Each is an iterator, a loader, a method or None.
-    has_memory: it replays old data, or has no use for any, so TABA brings no memory.
-    distills: it distils, or has no use for it, so TABA adds no distillation.
-    constrains_steps: it projects steps or prunes weights, so `BestPlugin` leaves both alone.
-    trains_on_clean_rows: it trains on unattacked rows on purpose, so that is no error.
-    generates_inputs: its inputs may leave the pixel range, and are clipped to it.
-    needs_raw_logits: its loss is no function of one batch's softmax, so it cannot be balanced.
-    refusal: why adversarial training has no meaning for it.
-    adapter: a context that mends, for one epoch, what the fields above cannot describe.
-    training_head, prediction_head: make the module that turns the model's output into scores.
-    soft_loss: its loss against class weights, one value a row, where that is no cross-entropy.
+    Attributes:
+        hidden_batches: Attributes, dotted if need be, that yield `(x, y, ...)` batches which are
+            trained on outside `mbatch`. Each is an iterator, a loader, a method or None.
+        has_memory: It replays old data, or has no use for any, so no memory is added.
+        distills: It distils, or has no use for it, so no teacher is added.
+        constrains_steps: It projects steps or prunes weights, so `BestPlugin` leaves both alone.
+        trains_on_clean_rows: It trains on unattacked samples on purpose, so that is no error.
+        generates_inputs: Its inputs may leave the pixel range, and are clipped to it.
+        needs_raw_logits: Its loss is no function of one batch's softmax, so it takes no offsets.
+        refusal: Why adversarial training has no meaning for it.
+        adapter: A context that mends, for one epoch, what the fields above cannot describe.
+        training_head: Makes the module that turns the model's output into scores in training.
+        prediction_head: The same, in evaluation.
+        soft_loss: Its loss for each sample against class weights, where that is no cross-entropy.
     """
 
     hidden_batches: tuple[str, ...] = ()

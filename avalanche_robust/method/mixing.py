@@ -23,6 +23,20 @@ def mix_across_heads(old: Rows, new: Rows, lam: Tensor) -> Rows:
     )
 
 
+def paste(images: Tensor, patches: Tensor, areas: tuple[float, float]) -> Tensor:
+    """Each image with a random box, of a share of its area within `areas`, from its patch."""
+    sides = torch.empty(len(images), 1, device=images.device).uniform_(*areas).sqrt()
+
+    def span(size: int) -> Tensor:
+        lengths = (sides * size).round()
+        starts = (torch.rand_like(sides) * (size + 1 - lengths)).floor()
+        places = torch.arange(size, device=images.device) - starts
+        return (places >= 0) & (places < lengths)
+
+    rows, columns = map(span, images.shape[2:])
+    return torch.where(rows[:, None, :, None] & columns[:, None, None, :], patches, images)
+
+
 def _blend(first: Tensor, second: Tensor, lam: Tensor) -> Tensor:
     """lam * first + (1 - lam) * second, with one lam for each row."""
     return torch.lerp(second, first, lam.view(-1, *[1] * (first.ndim - 1)))

@@ -69,6 +69,7 @@ class Step:
         extra: For each part that added samples, those samples after the attack.
         replayed: Clean batches that the strategy trained on outside its minibatch, each with the
             logits of its attacked self. They are complete in `observe`.
+        notes: A dict in which a part may keep anything until the step ends.
     """
 
     strategy: Any
@@ -79,6 +80,7 @@ class Step:
     replayed: list[Group]
     adversarial: Group = field(init=False)
     extra: dict[Any, Group] = field(default_factory=dict)
+    notes: dict[Any, Any] = field(default_factory=dict)
     offsets: Tensor | None = None
     terms: Tensor | None = None
 

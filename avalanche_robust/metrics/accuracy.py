@@ -40,13 +40,25 @@ def robust_accuracy_metrics(
     bounds: Bounds | None = None,
     fast: bool = True,
 ) -> list["RobustAccuracy"]:
-    """Metrics for an `EvaluationPlugin`. docs/metrics.md lists the key of each switch.
+    """Metrics for an `EvaluationPlugin`.
 
-    attack: `MarginAttack()` by default. Several, as a list or a dict by name, each get their own
-        figures, and `WorstCase` counts the samples that survive them all.
-    samples_per_class: attack only a seeded sample, and report its size and 95% interval too.
-        Each class is weighted by its share of the data.
-    normalization, bounds: the inputs' scale, where the dataset has no `Normalize` to find.
+    Args:
+        attack: `MarginAttack()` by default. Several, as a list or a dict by name, each get their
+            own figures, and `WorstCase` counts the samples that survive them all.
+        experience: Robust accuracy on each experience.
+        stream: On all that `eval` was given.
+        trained_experience: On the classes seen so far, in the experiences trained so far.
+        forgetting: The figure just after an experience was learnt, less the figure now.
+        backward_transfer: Minus the forgetting.
+        average_incremental: The mean of `trained_experience` over the stages.
+        by_class: On each class.
+        matrix: On each experience after each stage.
+        samples_per_class: Attack only a seeded sample, and report its size and 95% interval too.
+            Each class is weighted by its share of the data.
+        seed: Of the sample and the attacks.
+        normalization: The inputs' `Normalize`, where it cannot be found.
+        bounds: `(low, high)` of inputs that are not images.
+        fast: False attacks in plain fp32.
     """
     switches = {
         "experience": experience,

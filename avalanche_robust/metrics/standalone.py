@@ -57,12 +57,18 @@ def robust_report(
     seed: int = 0,
     fast: bool = True,
 ) -> RobustReport:
-    """Measure `model` on batches of `(x, y)`, or `(x, y, task)` for a multi-head model, or dicts.
+    """Clean and robust accuracy, with the figure of each attack and an interval.
 
-    attack: one attack or several; `MarginAttack()` by default.
-    normalization, bounds: the inputs' scale, where `loader.dataset` has no `Normalize` to find.
-    max_samples: measure a class-balanced sample of this size, drawn with `seed`. Each class
-        is weighted by its share of the loader.
+    Args:
+        model: A module, or any function that returns scores.
+        loader: Batches of `(x, y)`, of `(x, y, task)` for a multi-head model, or dicts.
+        attack: One attack or several; `MarginAttack()` by default.
+        normalization: The inputs' `Normalize`, where `loader.dataset` has none to find.
+        bounds: `(low, high)` of inputs that are not images.
+        max_samples: Measure a class-balanced sample of this size. Each class is weighted by its
+            share of the loader.
+        seed: Of the sample and the attacks.
+        fast: False attacks in plain fp32.
     """
     scale = PixelScale.given(normalization, bounds)
     verdicts = _measure(model, loader, Judge(named(attack), seed, fast), scale, max_samples)

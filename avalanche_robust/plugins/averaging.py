@@ -16,10 +16,11 @@ class WeightAveragingPlugin(StepPlugin):
 
     BatchNorm's statistics are averaged alike. A stop before the last epoch keeps its own weights.
 
-    power: step t counts about t ** power times. 0 is the plain mean; more favours late steps.
+    Args:
+        power: Step t counts about t ** power times. 0 is the plain mean; more favours late steps.
     """
 
-    def __init__(self, power: float = 2.0) -> None:
+    def __init__(self, power: float = 8.0) -> None:
         if not power >= 0:
             raise ValueError(f"power is {power}; it must be 0 or more.")
         self.power = power

@@ -16,8 +16,9 @@ POOLS = 4  # old and new, for this epoch and the next
 class BoundaryTrackingPlugin(StepPlugin):
     """Keeps the clean samples that were misclassified under attack in the last epoch.
 
-    max_megabytes: the cap on the images held. Past it, those held are a uniform sample.
-    only_fooled: False keeps every sample, which is what plain Mixup draws from.
+    Args:
+        max_megabytes: The cap on the images held. Past it, those held are a uniform sample.
+        only_fooled: False keeps every sample, which is what plain Mixup draws from.
     """
 
     _has_met = False

@@ -1,5 +1,6 @@
 """Distilling the model of the last stage."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from avalanche_robust.fast.frozen import FastPath, FrozenModel
 from avalanche_robust.fast.twin import independent_copy
 from avalanche_robust.method.losses import distillation, feature_distance
 from avalanche_robust.method.rows import ClassKey, Rows, join
-from avalanche_robust.method.step import Step
+from avalanche_robust.method.step import Group, Step
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
 from avalanche_robust.plugins.recipe import find_plugins
 from avalanche_robust.plugins.state import Versioned
@@ -84,7 +85,7 @@ class TeacherPlugin(StepPlugin):
 
 
 class DistillationPlugin(TeacherPlugin):
-    """Adds cross-entropy against the teacher's softmax over the old classes, on the same rows."""
+    """Adds cross-entropy against the teacher's softmax over the old classes, on the same inputs."""
 
     def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
         if not (weight >= 0 and temperature > 0):
@@ -117,8 +118,10 @@ class DistillationPlugin(TeacherPlugin):
 class CleanDistillationPlugin(DistillationPlugin):
     """Teaches the model to see in an attacked image what the teacher sees in the clean one.
 
-    weight: of the cross-entropy against the teacher's softmax over the old classes.
-    feature_weight: of the cosine distance between their features.
+    Args:
+        weight: Of the cross-entropy against the teacher's softmax over the old classes.
+        feature_weight: Of the cosine distance between their features.
+        temperature: Of both softmaxes.
     """
 
     def __init__(
@@ -141,17 +144,26 @@ class CleanDistillationPlugin(DistillationPlugin):
         return self.weight > 0 or self.feature_weight > 0
 
     def loss(self, step: Step) -> Tensor | None:
-        if (teacher := self.teacher) is None:
-            return None
-        clean, student = step.clean.rows, step.adversarial
+        return self.teacher and self.distance(step, step.clean.rows, step.adversarial)
+
+    def distance(self, step: Step, clean: Rows, student: Group) -> Tensor:
+        """The mean loss of a scored group, whose samples were `clean` before the attack."""
+        teacher = self.teacher
+        assert teacher is not None
+
+        def ask(rows: Rows) -> tuple[Tensor, Tensor]:
+            if self.needs_features:
+                return teacher.logits_and_features(rows, step.attacker.features)
+            return (logits := teacher.logits(rows)), logits
+
+        # The loss may be computed twice, and the teacher's answers stay the same.
+        answers, turns = step.notes.setdefault((self, id(clean)), {}), itertools.count()
 
         def taught(old_logits: Tensor, index: Index) -> Tensor:
-            if not self.needs_features:
-                logits = teacher.logits(clean[index])
-                return self.weight * distillation(old_logits, logits, self.temperature)
-            logits, features = teacher.logits_and_features(clean[index], step.attacker.features)
+            turn = next(turns)  # one for each head
+            logits, features = answers[turn] = answers.get(turn) or ask(clean[index])
             loss = self.weight * distillation(old_logits, logits, self.temperature)
-            if features is logits:  # TorchScript
+            if features is logits:  # not wanted, or hidden in TorchScript
                 return loss
             # A model that grows, as DER does, keeps its old features first.
             own = student.features[index][:, : features.shape[1]]

@@ -44,7 +44,7 @@ class RobustRehearsal(Recipe):
 
     @property
     def memory(self) -> ExemplarsBuffer | None:
-        """The buffer that this plugin brought, if it had to."""
+        """The buffer that this plugin added, if it had to."""
         return next((part.storage_policy for part in find_plugins(self, MemoryPlugin)), None)
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:

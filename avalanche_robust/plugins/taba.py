@@ -22,17 +22,25 @@ class TABAPlugin(RobustRehearsal):
 
     It adds only what the strategy and its other plugins lack.
 
-    attack: the training attack; PGD(), or that of an `AdversarialTrainingPlugin` already listed.
-    mem_size: the size of the herded memory that it brings to a strategy without one.
-    storage_policy: an Avalanche buffer to bring instead.
-    mixed_rows: m', the mixed rows in each step; half of `train_mb_size` by default. 0 gives RCL.
-    mix_weight: the weight of the mixed rows' loss.
-    boundary_only, task_aware, lam_range: the paper's three changes to Mixup, which is
-        `boundary_only=False, task_aware=False, lam_range=(0, 1)`.
-    distillation_weight, temperature: of the distillation, where the strategy has none.
-    balance: whether to train on logits + log class count. By default it does so if it brings the
-        memory and the model predicts with the head that it trains.
-    objective, normalization, bounds, features, fast: as for `AdversarialTrainingPlugin`.
+    Args:
+        attack: `PGD()`, or that of an `AdversarialTrainingPlugin` already listed.
+        mem_size: The size of the herded memory that it adds to a strategy without one.
+        storage_policy: An Avalanche buffer to add instead.
+        mixed_rows: The paper's m': mixed samples in each step, by default half of
+            `train_mb_size`. 0 gives RCL.
+        mix_weight: The weight of their loss.
+        boundary_only: The first change to Mixup: pairs come from the boundary set.
+        task_aware: The second: each pair has one old and one new sample.
+        lam_range: The third; Mixup has (0, 1).
+        distillation_weight: 0 turns distillation off.
+        temperature: Of the distillation.
+        balance: Whether to train on logits + log class count. By default it does so if it adds
+            the memory and the model predicts with the head that it trains.
+        objective: `TRADES()`, `MART()` or a `StepPlugin` of your own.
+        normalization: The inputs' `Normalize`, where it cannot be found.
+        bounds: `(low, high)` of inputs that are not images.
+        features: As for `AdversarialTrainingPlugin`.
+        fast: False trains and attacks in plain fp32.
     """
 
     def __init__(

@@ -30,7 +30,9 @@ def icarl(setup: Setup) -> Any:
 def agem(setup: Setup, **own: Any) -> Any:
     setup.require_memory(compressed=False)
     each, batch = setup.mem_size // setup.config.stages, setup.config.batch_size
-    return setup.strategy(avalanche.AGEM, **{"patterns_per_exp": each, "sample_size": batch} | own)
+    # Its steps are projected, so its weights are never averaged.
+    options = {"patterns_per_exp": each, "sample_size": batch, "cycle": True}
+    return setup.strategy(avalanche.AGEM, **options | own)
 
 
 def der(setup: Setup, **own: Any) -> Any:

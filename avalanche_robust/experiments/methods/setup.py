@@ -15,6 +15,7 @@ from avalanche_robust.experiments.models.backbones import Frozen
 from avalanche_robust.experiments.protocol.config import METHOD_OPTIONS, Config, with_defaults
 from avalanche_robust.experiments.schedule import OneCyclePlugin, ProgressBar
 from avalanche_robust.plugins.adversarial import AdversarialTrainingPlugin
+from avalanche_robust.plugins.averaging import WeightAveragingPlugin
 from avalanche_robust.plugins.best import BestPlugin
 from avalanche_robust.plugins.buffer import HerdingBuffer
 from avalanche_robust.plugins.compressed import CompressedBuffer
@@ -24,8 +25,6 @@ from avalanche_robust.plugins.memory import MemoryPlugin
 from avalanche_robust.plugins.objectives import MART, TRADES
 from avalanche_robust.plugins.recipe import find_plugins
 from avalanche_robust.plugins.taba import TABAPlugin
-
-BEST_LR_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -110,21 +109,25 @@ class Setup:
         return model
 
     def options(
-        self, model: nn.Module, *plugins: Any, lr_factor: float = 1, **changes: Any
+        self,
+        model: nn.Module,
+        *plugins: Any,
+        lr_factor: float = 1,
+        cycle: bool | None = None,
+        **changes: Any,
     ) -> dict[str, Any]:
         """The arguments of any strategy: optimizer, schedule, batch size, epochs and device.
 
         Args:
             model: What the optimizer trains.
-            plugins: With a `BestPlugin` among them, the rate is the method `best`'s.
+            plugins: The strategy's.
             lr_factor: Scales the rate, and divides the weight decay so that its pull stays.
+            cycle: Whether the rate rises and falls in each stage. By default it does, unless a
+                `BestPlugin` averages the weights, which pays only at a rate that stays up.
             changes: `lr`, `weight_decay`, or any argument of the strategy.
         """
         config = self.config
-        rate = config.lr * (
-            BEST_LR_FACTOR if any(isinstance(p, BestPlugin) for p in plugins) else 1
-        )
-        lr = changes.pop("lr", rate * lr_factor)
+        lr = changes.pop("lr", config.lr * lr_factor)
         decay = changes.pop("weight_decay", config.weight_decay / lr_factor)
         kind: Any = partial(torch.optim.SGD, momentum=0.9, nesterov=True)
         kind = torch.optim.AdamW if config.optimizer == "adamw" else kind
@@ -136,15 +139,18 @@ class Setup:
             listed.append(ClassMeansPlugin())
         peaks = [group["lr"] for group in optimizer.param_groups]
         schedule = OneCyclePlugin(peaks[0] if len(peaks) == 1 else peaks)
+        if cycle is None:
+            recipes = (plugin for plugin in listed if isinstance(plugin, BestPlugin))
+            cycle = not any(find_plugins(recipe, WeightAveragingPlugin) for recipe in recipes)
         sizes = {"train_mb_size": config.batch_size, "train_epochs": config.epochs}
         self._note(lr=schedule.peak, weight_decay=optimizer.defaults.get("weight_decay"))
-        self._note(optimizer=type(optimizer).__name__, **sizes | changes)
+        self._note(optimizer=type(optimizer).__name__, cycle=cycle, **sizes | changes)
         return {
             "optimizer": optimizer,
             **sizes,
             "eval_mb_size": 256,
             "device": self.device,
-            "plugins": [*listed, schedule],
+            "plugins": [*listed, schedule] if cycle else listed,
             "evaluator": EvaluationPlugin(loggers=[ProgressBar()]),
         } | changes
 
@@ -185,7 +191,6 @@ class Setup:
             "mem_size": self.mem_size,
             "distillation_weight": weight,
             "feature_weight": weight,
-            "average": False,  # a rate that falls to zero leaves no noise to average away
         }
         return self._with_buffer(BestPlugin(**self._plugin_options(options | changes)), changes)
 

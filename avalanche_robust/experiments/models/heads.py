@@ -75,8 +75,14 @@ def with_head(
 ) -> Any:
     """A model to train: a linear head, and Avalanche's nearest-mean head to predict with if asked.
 
-    masked: classes stay out of the softmax until they arrive. Otherwise their logits are pushed
-        far down, and the loss with which they then start wrecks the last layer's features.
+    Args:
+        features: A network that returns flat features.
+        shape: Of one image: channels, height, width.
+        classes: How many there will be in the end.
+        nearest_mean: Whether it predicts by the nearest class mean, as iCaRL does.
+        masked: Classes stay out of the softmax until they arrive. Otherwise their logits are
+            pushed far down, and the loss with which they then start wrecks the features.
+        cosine: Whether the head that it trains compares directions only.
     """
     with eval_mode(features), torch.no_grad():
         output = features(torch.zeros(2, *shape))

@@ -76,7 +76,7 @@ class Protocol:
     batch_size: int = 64
     optimizer: Optimizer = "sgd"
     lr: float = 0.05
-    """The peak of each stage's schedule. Its default follows --optimizer and --model."""
+    """The peak of each stage's cycle; `best` keeps it constant. Follows --optimizer and --model."""
     weight_decay: float = 5e-4
     augment: Augmentation | None = None
     """A nudge shifts half as far as a crop. By default crop-flip, or nudge-flip under `laptop`;
