@@ -8,7 +8,7 @@ from torch import Tensor
 
 from avalanche_robust.bridge.stages import Stages
 from avalanche_robust.method.mixing import paste
-from avalanche_robust.method.rows import Rows, class_codes
+from avalanche_robust.method.rows import Rows
 from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.distillation import CleanDistillationPlugin
 from avalanche_robust.plugins.late import PLAIN_EPOCHS, LatePlugin
@@ -37,16 +37,14 @@ class PatchDistillationPlugin(LatePlugin):
     def begin_stage(self, strategy: Any, stages: Stages) -> None:
         if not (listed := find_plugins(strategy, CleanDistillationPlugin)):
             raise ValueError("PatchDistillationPlugin feeds a CleanDistillationPlugin; list one.")
-        self._distillation = listed[0]
-        self._old = class_codes(*torch.tensor(sorted(stages.earlier)).view(-1, 2).long().T)
+        self._distillation, self._stages = listed[0], stages
 
     def extra_rows(self, step: Step) -> Rows | None:
         batch = step.clean.rows
         count = round(self.share * self.strength(step.strategy) * len(batch))
         if not count or batch.x.ndim != 4 or self._distillation.teacher is None:
             return None
-        is_old = torch.isin(batch.classes(), self._old.to(batch.x.device))
-        if not is_old.any():
+        if not (is_old := self._stages.is_old(batch)).any():
             return None
         old = batch[torch.multinomial(is_old.float(), count, replacement=True)]
         patches = batch.x[torch.randint(len(batch), (count,), device=batch.x.device)]
