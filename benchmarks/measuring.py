@@ -20,7 +20,7 @@ from avalanche_robust.metrics.sampling import balanced_sample
 from avalanche_robust.metrics.standalone import robust_accuracy
 from benchmarks import peers
 from benchmarks.nets import CLASSES, NETS, SHAPE
-from benchmarks.timing import OURS, TODAY, TUNED, Row, race, seconds
+from benchmarks.timing import OURS, PLAIN, TUNED, Row, race, seconds
 
 IMAGES = {"ResNet-18": 512, "slim ResNet-18": 1024, "VGG-11": 1024, "WideResNet-16-4": 512}
 IMAGES |= {"ViT-Tiny/4": 256, "pretrained ResNet-18 at 224": 128, "resnet8": 1024}
@@ -75,7 +75,7 @@ class TrainedModel:
         theirs, robust = self._pyautoattack
         note = f"{found[0]:.1%} robust; pyautoattack {robust:.1%}"
         path = f"{type(attack).__name__}, the run's model, {len(x):,} images"
-        yield Row(path, {OURS: ours, TODAY: theirs}, note)
+        yield Row(path, {OURS: ours, PLAIN: theirs}, note)
 
     @cached_property
     def _pyautoattack(self) -> tuple[float, float]:
@@ -91,7 +91,7 @@ def herding(device: torch.device, rounds: int) -> Iterator[Row]:
     by_class = torch.randn(20, 500, 512, device=device).relu()
     runners = {
         OURS: lambda: [herding_order(features, 100) for features in by_class],
-        TODAY: lambda: [theirs(features) for features in by_class],
+        PLAIN: lambda: [theirs(features) for features in by_class],
     }
     yield Row("Herding 2,000 of 10,000, 20 classes", race(dict(runners), rounds))
 
@@ -112,7 +112,7 @@ def _pgd_row(
                 right += int((net(attacked).argmax(dim=1) == labels).sum())
         found[stack] = right / len(x)
 
-    nets = {TODAY: model, TUNED: peers.Tuned(copy.deepcopy(model), x.device).eval()}
+    nets = {PLAIN: model, TUNED: peers.Tuned(copy.deepcopy(model), x.device).eval()}
     times = race({OURS: ours, **{k: partial(theirs, k, net) for k, net in nets.items()}}, rounds)
-    note = f"{found[OURS]:.1%} robust; torchattacks {found[TODAY]:.1%}"
+    note = f"{found[OURS]:.1%} robust; torchattacks {found[PLAIN]:.1%}"
     return Row(f"RA(PGD-7), {name}, {len(x):,} images", times, note)

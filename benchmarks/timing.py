@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-OURS, TODAY, TUNED = "ours", "today's", "hand-tuned"
+OURS, PLAIN, TUNED = "ours", "plain", "hand-tuned"
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Row:
             f"{self.seconds[name]:.3g} s, {self.seconds[name] / ours:.2f}x"
             if name in self.seconds
             else ""
-            for name in (TODAY, TUNED)
+            for name in (PLAIN, TUNED)
         ]
         return f"| {' | '.join([self.path, f'{ours:.3g} s', *peers, self.note])} |"
 
 
-HEADER = f"| Path | Ours | {TODAY.capitalize()} | {TUNED.capitalize()} | Note |\n{'| --- ' * 5}|"
+HEADER = f"| Path | Ours | {PLAIN.capitalize()} | {TUNED.capitalize()} | Note |\n{'| --- ' * 5}|"
 
 
 def seconds(work: Callable[[], object], wait: bool = True) -> float:

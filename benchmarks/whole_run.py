@@ -1,4 +1,4 @@
-"""A whole `run` as a process, beside the same experiment on today's stack."""
+"""A whole `run` as a process, beside the same experiment on Avalanche with torchattacks."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from avalanche_robust.experiments.protocol.benchmark import make_benchmark, sour
 from avalanche_robust.experiments.protocol.config import preset
 from avalanche_robust.experiments.schedule import OneCyclePlugin, ProgressBar
 from benchmarks import peers
-from benchmarks.timing import OURS, TODAY, Row, race
+from benchmarks.timing import OURS, PLAIN, Row, race
 
 
 def whole_run(data: str, name: str, epochs: int, device: torch.device) -> Iterator[Row]:
@@ -27,7 +27,7 @@ def whole_run(data: str, name: str, epochs: int, device: torch.device) -> Iterat
         arguments = [f"--{option}={value}" for option, value in options.items()]
         commands = {
             OURS: ["avalanche_robust", "run", f"--preset={name}", *arguments],
-            TODAY: [__name__, data, name, str(epochs), str(device), out],
+            PLAIN: [__name__, data, name, str(epochs), str(device), out],
         }
         start = partial(subprocess.run, check=True, capture_output=True)
         times = race(
@@ -40,7 +40,7 @@ def whole_run(data: str, name: str, epochs: int, device: torch.device) -> Iterat
     )
 
 
-def on_todays_stack(source: str, name: str, epochs: int, device: str, out: Path) -> None:
+def on_plain_stack(source: str, name: str, epochs: int, device: str, out: Path) -> None:
     data = load_data(source)
     config = preset(name, source).config("taba", 0).resolved(len(data.y_train))
     benchmark, shape = make_benchmark(config, *sources(data)), tuple(data.x_train.shape[1:])
@@ -70,4 +70,4 @@ def on_todays_stack(source: str, name: str, epochs: int, device: str, out: Path)
 
 
 if __name__ == "__main__":
-    on_todays_stack(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4], Path(sys.argv[5]))
+    on_plain_stack(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4], Path(sys.argv[5]))
