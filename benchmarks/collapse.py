@@ -1,52 +1,34 @@
-"""python -m benchmarks.collapse --data cifar10"""
+"""python -m benchmarks.collapse"""
 
 import torch
 import tyro
-from avalanche.training import Naive
-from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.nn.functional import cross_entropy
+from torchvision.transforms.functional import convert_image_dtype
 
-from avalanche_robust import PGD, AdversarialTrainingPlugin, AutoAttack, MarginAttack, robust_report
-from avalanche_robust.experiments import MODELS, split_benchmark
-from benchmarks.timing import seconds
-
-COLLAPSED_SHARE = 0.1  # of the training attack's survivors, those that PGD-7 leaves
+from avalanche_robust import PGD, AutoAttack, MarginAttack, robust_report
+from avalanche_robust.experiments import load_data
 
 
-def collapse(data: str = "cifar10", eps: float = 16 / 255, most_epochs: int = 60) -> None:
-    """Train on one-step attacks until the net only fools that attack, then measure it."""
+def collapse(eps: float = 0.3, steps: int = 1500) -> None:
+    """Train on the digits with a one-step attack, until the net only fools that attack."""
     torch.manual_seed(0)
-    benchmark = split_benchmark(data, 1, augment="none")
-    (train,), (test,) = benchmark.train_stream, benchmark.test_stream
-    features = MODELS["small-cnn"](train.dataset[0][0].shape)
-    model = nn.Sequential(features, nn.Linear(512, benchmark.n_classes))
-    fgsm = PGD(eps, steps=1, step_size=eps, random_start=False)
-    strategy = Naive(
-        model=model,
-        optimizer=torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4),
-        train_mb_size=128,
-        train_epochs=2,
-        plugins=[AdversarialTrainingPlugin(fgsm)],
-        evaluator=EvaluationPlugin(),
-    )
-    loader, attacks = DataLoader(test.dataset, 256), {"FGSM": fgsm, "PGD-7": PGD(eps)}
-    for epoch in range(2, most_epochs + 1, 2):
-        strategy.train(train)
-        found = robust_report(model, loader, attacks, max_samples=1000)
-        print(f"Epoch {epoch}: clean {found.clean:.1%},", _in_percent(found.by_attack), flush=True)
-        if found.by_attack["PGD-7"] < COLLAPSED_SHARE * found.by_attack["FGSM"]:
-            break
+    data, one_step = load_data("digits"), PGD(eps, steps=1)
+    x, y = convert_image_dtype(data.x_train), data.y_train
+    layers = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
+    model = nn.Sequential(nn.Flatten(), *layers)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for batch in torch.randint(len(x), (steps, 64)):
+        optimizer.zero_grad()
+        cross_entropy(model(one_step(model, x[batch], y[batch])), y[batch]).backward()
+        optimizer.step()
 
-    def measure() -> None:
-        print(_in_percent(robust_report(model, loader, attack, max_samples=1000).by_attack))
-
-    for attack in (MarginAttack(eps), AutoAttack(eps)):  # noqa: B007
-        print(f"in {seconds(measure):.1f} s")
-
-
-def _in_percent(shares: dict[str, float]) -> str:
-    return ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
+    attacks = {"PGD-1": one_step, "PGD-7": PGD(eps)}
+    attacks |= {"MarginAttack": MarginAttack(eps), "AutoAttack": AutoAttack(eps)}
+    found = robust_report(model, [(convert_image_dtype(data.x_test), data.y_test)], attacks)
+    print(f"{len(data.y_test)} images: clean {found.clean:.1%}")
+    for name, share in found.by_attack.items():
+        print(f"{name} {share:.1%}")
 
 
 if __name__ == "__main__":
