@@ -5,7 +5,7 @@ from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from torch.optim import SGD
 
-from avalanche_robust import PGD, MarginAttack, TABAPlugin, robust_accuracy_metrics
+from avalanche_robust import AdaptivePGD, BestPlugin, MarginAttack, robust_accuracy_metrics
 from avalanche_robust.experiments import split_benchmark
 
 benchmark = split_benchmark("digits")  # or any Avalanche benchmark, such as SplitCIFAR100(5)
@@ -16,7 +16,7 @@ strategy = Naive(
     train_mb_size=32,
     train_epochs=10,
     eval_mb_size=128,
-    plugins=[TABAPlugin(PGD(eps=0.1), mem_size=200)],
+    plugins=[BestPlugin(AdaptivePGD(eps=0.1), mem_size=200)],
     evaluator=EvaluationPlugin(
         accuracy_metrics(stream=True),
         robust_accuracy_metrics(MarginAttack(eps=0.1), stream=True),

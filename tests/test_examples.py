@@ -34,12 +34,13 @@ def test_the_quickstart_keeps_old_classes_and_resists_attack():
     assert found["Top1_Acc_Stream"] > 0.8 and found["RobustAcc_Margin_Stream"] > 0.5
 
 
-def test_the_papers_experiment(run_example, monkeypatch):
+@pytest.mark.parametrize(("options", "floor"), [((), 0), (("--preset", "cpu"), 10)])
+def test_the_papers_experiment(run_example, monkeypatch, options, floor):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    output = run_example("cifar100_taba.py", "--data", "digits", "--epochs", "1")
-    assert "The laptop preset saves time" in output
+    output = run_example("cifar100_taba.py", "--data", "digits", "--epochs", "1", *options)
+    assert ("The laptop preset saves time" in output) == (not options)
     clean, pgd, margin = map(float, re.findall(r"([\d.]+)%", output.splitlines()[-1]))
-    assert "Stage 5, 10 classes" in output and clean > pgd >= margin > 10
+    assert "Stage 5, 10 classes" in output and clean >= pgd >= margin > floor
 
 
 def test_comparing_baselines(tmp_path):

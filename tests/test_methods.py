@@ -78,7 +78,7 @@ def test_an_argument_is_the_runs_option_for_that_method_alone(protocol, tmp_path
 def test_results_hold_what_the_method_trained_with(protocol, mine, tmp_path):
     method = run(protocol.config("best(feature_weight=1)"), tmp_path / "a")["method"]
     assert (method["name"], method["arguments"]) == ("best", {"feature_weight": 1})
-    assert method["options"]["lr"] == pytest.approx(0.15) and method["revision"] >= 1
+    assert method["options"]["lr"] == pytest.approx(0.05) and method["revision"] >= 1
     options = run(protocol.config(f"{mine[0]}:ours(gamma=0.1)"), tmp_path / "b")["method"][
         "options"
     ]
