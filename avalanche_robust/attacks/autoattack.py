@@ -27,6 +27,7 @@ from avalanche_robust.checks.modes import random_state_kept
 
 NORM_NAMES: dict[Norm, str] = {Linf(): "Linf", L2(): "L2"}
 STANDARD_TARGETS = 9
+SQUARE_QUERIES = 5000
 DLR_CLASSES = 4  # the targeted DLR loss reads the four largest logits
 SQUARE_TILES = 5  # Square's L2 start lays this many tiles along an image's height
 
@@ -69,13 +70,17 @@ class AutoAttack:
         check_count("batch_size", self.batch_size)
 
     def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
-        return self._run(model, x, y, only=None)
+        return self._run(model, x, y, only=None, queries=SQUARE_QUERIES)
 
-    def square(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
+    def square(
+        self, model: Classifier, x: Tensor, y: Tensor, queries: int = SQUARE_QUERIES
+    ) -> Tensor:
         """Run only Square, the member of the ensemble that needs no gradient."""
-        return self._run(model, x, y, only="square")
+        return self._run(model, x, y, only="square", queries=queries)
 
-    def _run(self, model: Classifier, x: Tensor, y: Tensor, only: str | None) -> Tensor:
+    def _run(
+        self, model: Classifier, x: Tensor, y: Tensor, only: str | None, queries: int
+    ) -> Tensor:
         # pyautoattack reseeds every generator, not only that of the device it runs on.
         every_gpu = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
         examined = attacking(model, x, y, tailored=only == "square")
@@ -102,6 +107,7 @@ class AutoAttack:
                 return lambda images: classes.merge(_guarded(net, canvas.inputs(images)))
 
             ensemble = self._ensemble(adapted(exact(model)), classes.count, x.device)
+            ensemble.square.n_queries = queries
             if only is None:
                 ensemble.apgd.model = ensemble.apgd_targeted.model = adapted(precise(model))
                 # Four fifths of the passes, for the last few samples that break.

@@ -42,7 +42,7 @@ _ROUNDS = (
     _Round(targets=2, steps=20, closed=0.97, start="best", first_step=0.5, exact=True),
 )
 
-CONFIRMING_ROWS = 32
+CONFIRMING_ROWS, CONFIRMING_QUERIES = 32, 1000
 MISLEADING_SHARE, FEWEST_BROKEN = 1 / 8, 3
 
 
@@ -98,9 +98,10 @@ class MarginAttack:
         others = others[torch.randperm(len(others), device=others.device)]
         is_rough = model.reading.rough  # type: ignore[attr-defined]
         survivors = x[others], y[others], search.x_adv[others]
-        if len(others) and (is_rough or is_outdone(model, *survivors, search.ball)):
-            sample, rest = others[:CONFIRMING_ROWS], others[CONFIRMING_ROWS:]
-            broken = search.square(sample)
+        sample, rest = others[:CONFIRMING_ROWS], others[CONFIRMING_ROWS:]
+        is_suspect = len(others) and (is_rough or is_outdone(model, *survivors, search.ball))
+        if is_suspect and (broken := search.square(sample, queries=CONFIRMING_QUERIES)):
+            broken += search.square(sample[search.unbroken[sample]])
             if broken >= max(FEWEST_BROKEN, MISLEADING_SHARE * len(sample)):
                 raise Unfit(
                     f"The model's gradient misleads: a search without it broke {broken} of "
@@ -108,7 +109,7 @@ class MarginAttack:
                     "overstate its robustness. Look for top-k, sorting or other jumps. "
                     "AutoAttack() includes that search; the true figure needs a tailored attack."
                 )
-            doubted[rest] = broken > 0
+            doubted[rest] = True
         search.square(doubted.nonzero()[:, 0])
         return search.x_adv
 
@@ -198,7 +199,7 @@ class _Search:
         self.reached[batch] = reached[real]
         self.met_zero_gradient[batch] |= (slope == 0).any(0)[real]
 
-    def square(self, rows: Tensor) -> int:
+    def square(self, rows: Tensor, **options: int) -> int:
         """Hand these rows to the Square search, and count those that it breaks."""
         if len(rows) == 0:
             return 0
@@ -210,9 +211,10 @@ class _Search:
         from avalanche_robust.attacks.autoattack import AutoAttack  # slow to import, rarely needed
 
         attack = AutoAttack(self.ball.eps, self.ball.norm, int(torch.randint(2**31, ())))
-        self.x_adv[rows] = attack.square(self.model, self.x[rows], self.y[rows])
+        self.x_adv[rows] = attack.square(self.model, self.x[rows], self.y[rows], **options)
         logits = predict(exact(self.model), self.x_adv[rows], self.batch_size)
-        return int((logits.argmax(1) != self.y[rows]).sum())
+        self.unbroken[rows] = logits.argmax(1) == self.y[rows]
+        return int((~self.unbroken[rows]).sum())
 
     def _judge(self, suspects: Tensor) -> None:
         """Let the user's own model say which of these samples are broken."""
