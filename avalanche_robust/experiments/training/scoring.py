@@ -99,7 +99,7 @@ class TestSet:
         ]
 
     def _rows(self, net: nn.Module, classes: list[int], index: Tensor) -> tuple[Scorer, Rows]:
-        device = next(net.parameters()).device
+        device = [*net.parameters(), *net.buffers()][0].device  # class means may be all it has
         places = torch.full((len(self.data.class_names),), -1)
         places[classes] = torch.arange(len(classes))
         x, y = self.data.x_test[index].to(device), places[self.data.y_test[index]].to(device)
