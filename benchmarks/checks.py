@@ -24,8 +24,11 @@ from avalanche_robust.experiments.store.saved import load_model
 from avalanche_robust.metrics.judge import Judge, _had_no_slope
 
 IN_MEASURING = Judge.examine, is_outdone, _had_no_slope
-IN_TRAINING = Attacker.open, Attacker.has_collapsed, Watchdog.passed, Watchdog.see_loss
-IN_TRAINING += (
+IN_TRAINING = (
+    Attacker.open,
+    Attacker.has_collapsed,
+    Watchdog.passed,
+    Watchdog.see_loss,
     CleanRowAlarm._switch,
     CleanRowAlarm._enter,
     CleanRowAlarm._leave,
@@ -58,8 +61,8 @@ def checks(run: Path, /) -> None:
 def _report(name: str, parts: tuple, work: Callable[..., Any], *arguments: Any) -> None:
     profile, started = cProfile.Profile(time.process_time, builtins=False), time.process_time()
     profile.runcall(work, *arguments)
-    total, codes = time.process_time() - started, {part.__code__ for part in parts}
-    spent = {e.code.co_name: e.totaltime for e in profile.getstats() if e.code in codes}
+    total, names = time.process_time() - started, {part.__code__: part.__name__ for part in parts}
+    spent = {names[e.code]: e.totaltime for e in profile.getstats() if e.code in names}
     each = ", ".join(f"{part} {seconds:.2f}" for part, seconds in spent.items())
     print(f"{name}: {sum(spent.values()) / total:.1%} of {total:.1f} CPU seconds ({each})")
 

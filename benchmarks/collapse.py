@@ -23,7 +23,7 @@ def collapse(eps: float = 0.3, steps: int = 1500) -> None:
         cross_entropy(model(one_step(model, x[batch], y[batch])), y[batch]).backward()
         optimizer.step()
 
-    attacks = {"PGD-1": one_step, "PGD-7": PGD(eps)}
+    attacks: dict = {"PGD-1": one_step, "PGD-7": PGD(eps)}
     attacks |= {"MarginAttack": MarginAttack(eps), "AutoAttack": AutoAttack(eps)}
     found = robust_report(model, [(convert_image_dtype(data.x_test), data.y_test)], attacks)
     print(f"{len(data.y_test)} images: clean {found.clean:.1%}")

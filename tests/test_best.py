@@ -33,13 +33,13 @@ class Record(SupervisedPlugin):
 
     def __init__(self):
         super().__init__()
-        self.before, self.after = [], []
+        self.starts, self.steps = [], []
 
     def before_training_iteration(self, strategy, **kwargs):
-        self.before.append(copy.deepcopy(strategy.model.state_dict()))
+        self.starts.append(copy.deepcopy(strategy.model.state_dict()))
 
     def after_training_iteration(self, strategy, **kwargs):
-        self.after.append(copy.deepcopy(strategy.model.state_dict()))
+        self.steps.append(copy.deepcopy(strategy.model.state_dict()))
 
 
 def final_weights(*plugins, model=None):
@@ -78,7 +78,7 @@ def test_only_the_convolutions_steps_are_turned():
     def first_step(*plugins):
         torch.manual_seed(0)
         toy.trained(*plugins, record := Record(), stream=toy.benchmark().train_stream[:1])
-        return {name: new - record.before[0][name] for name, new in record.after[0].items()}
+        return {name: new - record.starts[0][name] for name, new in record.steps[0].items()}
 
     plain, turned = first_step(), first_step(OrthogonalStepsPlugin())
     ours, theirs = turned.pop("body.0.weight"), plain.pop("body.0.weight")
@@ -94,12 +94,12 @@ def test_each_experience_ends_on_the_weighted_mean_of_its_own_steps(power):
     record = Record()
     strategy = toy.strategy(record, WeightAveragingPlugin(power), adversarial())
     for experience in toy.benchmark().train_stream[:2]:
-        record.after = []
+        record.steps = []
         strategy.train(experience)
-        shares = [math.comb(t + power, power) for t in range(len(record.after))]
+        shares = [math.comb(t + power, power) for t in range(len(record.steps))]
         for name, value in strategy.model.state_dict().items():
             if value.is_floating_point():
-                total = sum(s * state[name] for s, state in zip(shares, record.after, strict=True))
+                total = sum(s * state[name] for s, state in zip(shares, record.steps, strict=True))
                 torch.testing.assert_close(value, total / sum(shares))
 
 
@@ -120,7 +120,7 @@ def test_a_stop_before_the_last_epoch_keeps_its_weights():
 
     record = Record()
     strategy = toy.trained(record, Stop(), best(), train_epochs=3)
-    torch.testing.assert_close(strategy.model.state_dict(), record.after[-1])
+    torch.testing.assert_close(strategy.model.state_dict(), record.steps[-1])
 
 
 @pytest.mark.parametrize("many_heads", [False, True])

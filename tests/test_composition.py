@@ -140,7 +140,7 @@ def test_it_says_once_that_it_brings_a_memory(caplog):
         toy.trained(taba())
         toy.trained(taba(), plugins.ReplayPlugin(8))
     assert caplog.messages == [
-        "Naive has no memory, so TABAPlugin brings its own: HerdingBuffer of 24 samples."
+        "Naive has no memory, so TABAPlugin adds one: a HerdingBuffer of 24 samples."
     ]
 
 

@@ -55,7 +55,7 @@ def test_each_update_is_the_gradient_at_the_worst_weights_nearby():
             torch.testing.assert_close([p.data for p in strategy.model.parameters()], expected)
             self.checked += 1
 
-    plugins = adversarial(fast=False), WeightPerturbationPlugin(0.2, after=1), Transcription()
+    plugins = adversarial(fast=False), WeightPerturbationPlugin(0.2, delay=1), Transcription()
     toy.trained(*plugins, stream=toy.benchmark(4).train_stream[:1], train_epochs=6)
     assert plugins[-1].checked >= 6
 
@@ -63,7 +63,7 @@ def test_each_update_is_the_gradient_at_the_worst_weights_nearby():
 def test_weights_that_do_not_move_come_back_exactly():
     model = toy.Net()
     before = [p.detach().clone() for p in model.parameters()]
-    toy.trained(adversarial(), WeightPerturbationPlugin(after=0), model=model, lr=0)
+    toy.trained(adversarial(), WeightPerturbationPlugin(delay=0), model=model, lr=0)
     assert all(map(torch.equal, before, model.parameters()))
 
 
@@ -78,7 +78,7 @@ def test_a_net_that_saves_memory_by_checkpointing_is_perturbed_like_the_plain_on
     def trained(kind):
         torch.manual_seed(0)
         net = kind(nn.Flatten(), nn.Linear(64, 9), nn.Linear(9, 9), nn.Linear(9, toy.CLASSES))
-        return final_weights(adversarial(fast=False), WeightPerturbationPlugin(after=0), model=net)
+        return final_weights(adversarial(fast=False), WeightPerturbationPlugin(delay=0), model=net)
 
     torch.testing.assert_close(trained(Checkpointed), trained(nn.Sequential))
 
@@ -113,7 +113,7 @@ def test_patched_old_images_are_attacked_and_distilled():
             self.checked += 1
             return None
 
-    patches, check = PatchDistillationPlugin(1, after=0), Check()
+    patches, check = PatchDistillationPlugin(1, delay=0), Check()
     strategy = toy.strategy(best(fast=False), patches, check, train_epochs=1)
     first, second = toy.benchmark().train_stream[:2]
     strategy.train(first)
@@ -129,7 +129,7 @@ def test_inputs_that_are_no_images_get_no_patches():
         net = nn.Sequential(nn.Linear(64, 9), nn.Linear(9, toy.CLASSES))
         return toy.weights(toy.trained(best(), *plugins, model=net, stream=stream).model)
 
-    assert torch.equal(trained(PatchDistillationPlugin(after=0)), trained())
+    assert torch.equal(trained(PatchDistillationPlugin(delay=0)), trained())
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_strategy_gets_only_the_one_that_suits_it(options, absent):
     [
         (lambda: best(perturbation=-1), "gamma is -1"),
         (lambda: best(patches=2), "share is 2"),
-        (lambda: WeightPerturbationPlugin(after=-1), "after is -1"),
+        (lambda: WeightPerturbationPlugin(delay=-1), "delay is -1"),
         (lambda: toy.trained(adversarial(), PatchDistillationPlugin()), "CleanDistillationPlugin"),
     ],
 )

@@ -144,7 +144,9 @@ class CleanDistillationPlugin(DistillationPlugin):
         return self.weight > 0 or self.feature_weight > 0
 
     def loss(self, step: Step) -> Tensor | None:
-        return self.teacher and self.distance(step, step.clean.rows, step.adversarial)
+        if self.teacher is None:
+            return None
+        return self.distance(step, step.clean.rows, step.adversarial)
 
     def distance(self, step: Step, clean: Rows, student: Group) -> Tensor:
         """The mean loss of a scored group, whose samples were `clean` before the attack."""

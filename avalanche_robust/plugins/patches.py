@@ -25,11 +25,11 @@ class PatchDistillationPlugin(LatePlugin):
 
     Args:
         share: How many it adds, as a share of the minibatch.
-        after: It is off for this many epochs of each experience, and then rises over four.
+        delay: It is off for this many epochs of each experience, and then rises over four.
     """
 
-    def __init__(self, share: float = 0.4, after: int = PLAIN_EPOCHS) -> None:
-        super().__init__(after)
+    def __init__(self, share: float = 0.4, delay: int = PLAIN_EPOCHS) -> None:
+        super().__init__(delay)
         if not 0 <= share <= 1:
             raise ValueError(f"share is {share}; it must be within [0, 1].")
         self.share = share

@@ -14,11 +14,11 @@ class WeightPerturbationPlugin(LatePlugin):
 
     Args:
         gamma: Each weight matrix moves uphill by this share of its norm.
-        after: It is off for this many epochs of each experience, and then rises over four.
+        delay: It is off for this many epochs of each experience, and then rises over four.
     """
 
-    def __init__(self, gamma: float = 0.01, after: int = PLAIN_EPOCHS) -> None:
-        super().__init__(after)
+    def __init__(self, gamma: float = 0.01, delay: int = PLAIN_EPOCHS) -> None:
+        super().__init__(delay)
         if not gamma >= 0:
             raise ValueError(f"gamma is {gamma}; it must be 0 or more.")
         self.gamma = gamma

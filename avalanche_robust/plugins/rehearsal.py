@@ -81,7 +81,7 @@ class RobustRehearsal(Recipe):
         buffer = part.storage_policy
         if not any_trait(strategy, "has_memory"):
             # A warning, because Python prints nothing below that level unless it is asked to.
-            message = "%s has no memory, so %s brings its own: %s of %d samples."
+            message = "%s has no memory, so %s adds one: a %s of %d samples."
             log.warning(message, *names, type(buffer).__name__, buffer.max_size)
             return True
         if not part.owns_buffer and not replays_from([strategy, *strategy.plugins], buffer):

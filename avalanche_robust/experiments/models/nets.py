@@ -1,6 +1,7 @@
 """The networks. Each takes pixels in [0, 1] and returns flat features; methods add the head."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torchvision
 from torch import Tensor, nn
@@ -32,16 +33,16 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-def resnet8(shape: Shape) -> nn.Module:
+def resnet8(shape: Shape, widths: tuple[int, int, int] = (64, 160, 320)) -> nn.Module:
     """Made for a CPU: it halves the image at once, and spends its work on wide, small maps."""
 
     def layer(channels: int, width: int, stride: int = 1) -> nn.Module:
         convolution = nn.Conv2d(channels, width, 3, stride, padding=1, bias=False)
         return nn.Sequential(convolution, nn.BatchNorm2d(width), nn.SiLU())
 
-    layers = [Centre(), layer(shape[0], 64, 2), layer(64, 64)]
+    layers = [Centre(), layer(shape[0], widths[0], 2), layer(widths[0], widths[0])]
     side = -(-min(shape[1:]) // 2)
-    for channels, width in [(64, 160), (160, 320)]:
+    for channels, width in pairwise(widths):
         stride = _stride(2, side)
         side = -(-side // stride)
         layers += [
