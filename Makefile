@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-all lint docs
 
 demo: .venv/installed
 	$(BIN)/avalanche-robust run
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-all: .venv/installed-for-tests
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

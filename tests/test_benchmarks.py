@@ -246,7 +246,7 @@ STREAM_KEY = "RobustAcc_PGD_Stream/eval_phase/test_stream/Task000"
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("method", [taba, best])
+@pytest.mark.parametrize("method", [taba, pytest.param(best, marks=pytest.mark.slow)])
 def test_every_kind_of_model(name, method):
     audit, benchmark = Audit(), toy.benchmark(8)
     metrics = [robust_accuracy_metrics(PGD(0.01, 2), stream=True)]

@@ -177,7 +177,7 @@ def test_taba_trains_the_weights_of_0_3_0_bit_for_bit(release):
     assert today["weights"] == pickle.loads((release / "weights").read_bytes())
 
 
-def test_the_examples_of_0_3_0_still_run(release, monkeypatch, tmp_path, capsys):
+def test_the_examples_of_0_3_0_still_run(release, tiny_net, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--data", "digits", "--epochs", "1", "--preset", "demo"])
     runpy.run_path(str(release / "examples" / "cifar100_taba.py"))
     assert "Stage 5, 10 classes" in capsys.readouterr().out

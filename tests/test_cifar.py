@@ -41,7 +41,7 @@ class Watch(SupervisedPlugin):
         self.moved = self.moved.maximum((strategy.mb_x - self.clean).abs().amax(dim=(0, 2, 3)))
 
 
-@pytest.mark.parametrize("kind", [Naive, Replay, ICaRL])
+@pytest.mark.parametrize("kind", [Naive, Replay, pytest.param(ICaRL, marks=pytest.mark.slow)])
 def test_split_cifar10_as_it_comes(benchmark, kind):
     model = toy.Net(toy.conv_features(3), torch.nn.Linear(16, 10))
     metrics = [accuracy_metrics(stream=True), robust_accuracy_metrics(PGD(), stream=True)]

@@ -15,7 +15,7 @@ import toy
 
 
 @pytest.fixture
-def finished(tmp_path):
+def finished(tiny_net, tmp_path):
     run(toy.protocol(tmp_path).config("rcl"), tmp_path / "runs" / "b", progress=False)
     return tmp_path / "runs" / "b"
 

@@ -217,7 +217,7 @@ def test_verdicts_and_the_plain_path_are_true_fp32(users_choice, gpu, request):
 @pytest.mark.parametrize("row", [row for row in ROWS if not row.refused], ids=lambda row: row.name)
 def test_every_strategy_trains_and_is_measured(row, gpu, monkeypatch):
     monkeypatch.setattr(toy, "options", partial(toy.options, device="cuda"))
-    audit, benchmark = Audit(), toy.benchmark(**row.benchmark)
+    audit, benchmark = Audit(), toy.benchmark(12, **row.benchmark)
     strategy = row.build(Case(taba(), audit, monkeypatch))
     if isinstance(strategy, JointTraining):
         strategy.train(benchmark.train_stream[:1])
@@ -247,7 +247,7 @@ def test_training_and_measuring_agree_with_the_cpu(capability, gpu):
 @pytest.mark.parametrize(
     "method", ["taba", "best", "flair", "boundary-exemplar", "raer", "daml", "simplecil"]
 )
-def test_a_run(method, gpu, tmp_path):
+def test_a_run(method, gpu, tiny_net, tmp_path):
     config = toy.protocol(tmp_path, stages=2, device="0", augment="none").config(method)
     results = run(config, tmp_path / "run", progress=False)
     assert results["environment"]["hardware"]["type"] == "cuda"
@@ -257,7 +257,7 @@ def test_a_run(method, gpu, tmp_path):
 
 
 @pytest.mark.parametrize("devices", [("cpu", "cuda:0"), ("cuda:0", "cpu"), ("cuda:0", "cuda:1")])
-def test_a_checkpoint_goes_on_where_it_is_told_to(devices, pretend, tmp_path):
+def test_a_checkpoint_goes_on_where_it_is_told_to(devices, pretend, tiny_net, tmp_path):
     first, second = devices
     strategy = short(
         TABAPlugin(PGD(steps=1), 12), kind=EWC, ewc_lambda=1, device=first, train_epochs=1

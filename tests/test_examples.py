@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from avalanche_robust.experiments import MODELS
+
 import toy
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +37,8 @@ def test_the_quickstart_keeps_old_classes_and_resists_attack():
 
 
 @pytest.mark.parametrize(("options", "floor"), [((), 0), (("--preset", "cpu"), 10)])
-def test_the_papers_experiment(run_example, monkeypatch, options, floor):
+def test_the_papers_experiment(run_example, tiny_net, monkeypatch, options, floor):
+    monkeypatch.setitem(MODELS, "resnet8", MODELS["small-cnn"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     output = run_example("cifar100_taba.py", "--data", "digits", "--epochs", "1", *options)
     assert ("The laptop preset saves time" in output) == (not options)

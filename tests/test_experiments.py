@@ -112,6 +112,7 @@ def test_laptop_nudges_photographs_and_never_flips_digits():
     assert (steps("cifar100"), steps("svhn"), steps("digits")) == ([2, "flip"], [4], [])
 
 
+@pytest.mark.slow
 def test_best_beats_taba_on_digits(tmp_path):
     def last(method):
         config = preset(epochs=4, attacks=("margin",)).config(method, 0)
@@ -362,6 +363,7 @@ def stalling(setup):
 """
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_that_loses_a_node_ends_with_the_same_figures(
     protocol, unbroken, tmp_path, monkeypatch
 ):

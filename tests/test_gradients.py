@@ -159,6 +159,7 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(x.transpose(1, 2).flatten(2))[0][:, -1])
 
 
+EMULATED_HALF = pytest.param(torch.float16, marks=pytest.mark.slow)
 HONEST = {
     "resnet": lambda: torchvision.models.resnet18(num_classes=10),
     "max pooling": lambda: torchvision.models.squeezenet1_1(num_classes=10),
@@ -168,7 +169,7 @@ HONEST = {
 
 
 @pytest.mark.parametrize("name", HONEST)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, EMULATED_HALF, torch.bfloat16], ids=str)
 def test_no_honest_model_is_refused_or_doubted(name, dtype):
     model, x = HONEST[name](), torch.rand(16, 3, 32, 32)
     model(x)  # BatchNorm's statistics make a deep net's gradient far more jagged

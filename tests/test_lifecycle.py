@@ -19,6 +19,8 @@ from avalanche_robust.experiments.store.folder import RunFolder
 
 import toy
 
+pytestmark = pytest.mark.usefixtures("tiny_net")
+
 RESNET = "timm:resnet18.a1_in1k"
 TEST_SET = toy.digits(6, skip=100)
 
@@ -43,7 +45,7 @@ def hub(monkeypatch):
     return asked
 
 
-@pytest.mark.parametrize("method", ["best", "simplecil"])
+@pytest.mark.parametrize("method", ["simplecil", pytest.param("best", marks=pytest.mark.slow)])
 def test_a_frozen_backbone_stays_as_it_came_and_is_saved_once(method, hub, tmp_path):
     protocol = toy.protocol(tmp_path, model=RESNET, input_size=32, freeze=True, epochs=1)
     results = run(protocol.config(method), out := tmp_path / "run", progress=False)
@@ -157,7 +159,7 @@ def test_an_extension_starts_from_the_saved_model_and_says_what_it_cannot_measur
         extend(old, tmp_path / "toy.npz", tmp_path / "again")
 
 
-@pytest.mark.parametrize("method", ["best", "taba"])
+@pytest.mark.parametrize("method", ["taba", pytest.param("best", marks=pytest.mark.slow)])
 def test_an_export_needs_only_torch(method, tmp_path):
     run(
         toy.protocol(tmp_path, class_order=1).config(method),

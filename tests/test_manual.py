@@ -8,6 +8,7 @@ from pathlib import Path
 import avalanche_robust
 from avalanche_robust import experiments
 from avalanche_robust.experiments.cli import main
+from avalanche_robust.experiments.protocol.config import PRESETS
 from avalanche_robust.experiments.store.results import find_results, read_results
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -27,6 +28,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
 
 
 def test_writing_your_own_method(tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS, "demo", PRESETS["demo"] | {"stages": 2, "attacks": ("pgd",)})
     monkeypatch.chdir(tmp_path)
     runpy.run_path(script("own-method.md", tmp_path / "mine.py"), run_name="__main__")
     (command,) = re.findall(r"    avalanche-robust (.*)", (DOCS / "own-method.md").read_text())

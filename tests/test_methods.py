@@ -15,6 +15,8 @@ from avalanche_robust.experiments.protocol.names import labelled
 
 import toy
 
+pytestmark = pytest.mark.usefixtures("tiny_net")
+
 MINE = """
 from avalanche.training import Naive
 from avalanche_robust import StepPlugin
@@ -128,7 +130,10 @@ def test_bad_arguments_fail_before_any_training(method, message, protocol, tmp_p
     assert not (tmp_path / "out").exists()
 
 
-def test_compare_takes_functions_and_labels_rows_as_typed(protocol, tmp_path):
+def test_compare_takes_functions_and_labels_rows_as_typed(tmp_path):
+    (tmp_path / "nets.py").write_text("from torch import nn\nflat = lambda shape: nn.Flatten()")
+    protocol = toy.protocol(tmp_path, model=f"{tmp_path}/nets.py:flat", head="linear")
+
     class Nothing(StepPlugin):
         pass
 
@@ -140,7 +145,7 @@ def test_compare_takes_functions_and_labels_rows_as_typed(protocol, tmp_path):
     rows = [line.split("  ")[0] for line in write_report(out).splitlines()[3:6]]
     assert rows == ["taba(mixed_rows=3)", "ours", "ours(rows=3)"]
     typed, plain, given = (
-        toy.weights(load_model(out / name / "seed-0"))
+        toy.weights(load_model(out / name / "seed-0", model=protocol.model))
         for name in ("taba,mixed_rows=3", "ours", "ours_rows=3")
     )
     assert torch.equal(typed, given) and not torch.equal(typed, plain)

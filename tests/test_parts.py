@@ -54,6 +54,7 @@ def test_weight_perturbation_passes_the_audit_beside_taba(kind):
     assert len(AWP_FILE.read_text().splitlines()) < 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [row for row in ROWS if not row.refused], ids=lambda row: row.name)
 def test_weight_perturbation_runs_on_every_strategy(row, monkeypatch):
     audit = Audit()

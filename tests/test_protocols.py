@@ -14,11 +14,14 @@ from avalanche_robust import MarginAttack, robust_accuracy
 from avalanche_robust.experiments import compare, evaluate, load_model, preset, run, write_report
 from avalanche_robust.experiments.cli import main
 from avalanche_robust.experiments.methods import METHODS
+from avalanche_robust.experiments.models import MODELS
 from avalanche_robust.experiments.protocol.benchmark import stage_classes
 from avalanche_robust.experiments.protocol.preparation import prepared
 from avalanche_robust.experiments.store.folder import RunFolder
 
 import toy
+
+pytestmark = pytest.mark.usefixtures("tiny_net")
 
 PLAIN = [name for name in METHODS if "+" not in name]
 NEED_A_MEMORY = (
@@ -147,6 +150,11 @@ def test_any_head(method, head, finish, tmp_path):
         head, {"means"}
     )
     assert results["stages"][-1]["clean"] > 0.35
+
+
+def test_class_means_of_the_bare_pixels(finish, monkeypatch):
+    monkeypatch.setitem(MODELS, "small-cnn", lambda shape: torch.nn.Flatten())
+    assert finish("taba")["stages"][-1]["clean"] > 0.6
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_taba(row, monkeypatch):
 def test_best(row, monkeypatch):
     plugin, brings_teacher = best(), row.distillation == "added"
     for part in find_plugins(plugin, LatePlugin):
-        part.after = 0
+        part.delay = 0
     strategy, last = audited(row, plugin, monkeypatch, clean_teacher=brings_teacher)
     assert (plugin.memory is not None) == (row.memory == "added")
     assert last["mixed"] == 0 and toy.weights(strategy.model).isfinite().all()
@@ -80,6 +80,7 @@ def test_best(row, monkeypatch):
         assert (last["replayed"] > 0) == row.replays_images
 
 
+@pytest.mark.filterwarnings("ignore:Plugin .* implements incompatible callbacks")
 @pytest.mark.parametrize("make_plugin", [adversarial, taba, best])
 @pytest.mark.parametrize("row", [row for row in ROWS if row.refused], ids=lambda row: row.name)
 def test_refusal_comes_before_the_first_step(row, make_plugin, monkeypatch):

@@ -1,12 +1,12 @@
 """Running methods by seeds, on this machine's cores or GPUs or on a Ray cluster."""
 
-import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from multiprocessing import get_context, parent_process
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -121,7 +121,7 @@ def _devices(device: str, workers: int | None, runs: int) -> list[str]:
 def _local_trainer(devices: list[str], data: Data) -> Iterator[Trainer]:
     """Each worker is a pool of one process, so that a crash takes no other run with it."""
     threads = max(1, torch.get_num_threads() // len(devices))
-    context = multiprocessing.get_context("spawn")
+    context = get_context("spawn")
     # As arrays: tensors would go through shared memory, of which containers have little.
     arrays = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in vars(data).items()}
     pools: list[ProcessPoolExecutor] = []
@@ -165,7 +165,7 @@ def _start_worker(arrays: dict) -> None:
 
 
 def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    if parent := parent_process():
         parent.join()
         os._exit(1)
 
