@@ -1,10 +1,12 @@
 """python -m benchmarks.checks RUN"""
 
-import cProfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import tyro
@@ -13,7 +15,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from torchvision.transforms.functional import convert_image_dtype
 
 from avalanche_robust import PGD, BestPlugin, MarginAttack, robust_accuracy
-from avalanche_robust.attacks.blackbox import is_outdone
+from avalanche_robust.attacks import margin
 from avalanche_robust.bridge.attacker import Attacker
 from avalanche_robust.bridge.clean_rows import CleanRowAlarm
 from avalanche_robust.bridge.watchdog import Watchdog
@@ -21,19 +23,20 @@ from avalanche_robust.experiments import MODELS, ProgressBar, split_benchmark, w
 from avalanche_robust.experiments.data import load_data
 from avalanche_robust.experiments.store.results import read_results
 from avalanche_robust.experiments.store.saved import load_model
-from avalanche_robust.metrics.judge import Judge, _had_no_slope
+from avalanche_robust.metrics import judge
 
-IN_MEASURING = Judge.examine, is_outdone, _had_no_slope
-IN_TRAINING = (
-    Attacker.open,
-    Attacker.has_collapsed,
-    Watchdog.passed,
-    Watchdog.see_loss,
-    CleanRowAlarm._switch,
-    CleanRowAlarm._enter,
-    CleanRowAlarm._leave,
-    CleanRowAlarm.trust,
-)
+Parts = dict[Any, tuple[str, ...]]
+IN_MEASURING: Parts = {
+    judge.Judge: ("examine",),
+    judge: ("is_outdone", "_had_no_slope"),
+    margin: ("is_outdone",),
+    margin._Search: ("square",),
+}
+IN_TRAINING: Parts = {
+    Attacker: ("open", "has_collapsed"),
+    Watchdog: ("passed", "see_loss"),
+    CleanRowAlarm: ("_switch", "_enter", "_leave", "trust"),
+}
 
 
 def checks(run: Path, /) -> None:
@@ -58,11 +61,24 @@ def checks(run: Path, /) -> None:
     _report("Training", IN_TRAINING, strategy.train, benchmark.train_stream[0])
 
 
-def _report(name: str, parts: tuple, work: Callable[..., Any], *arguments: Any) -> None:
-    profile, started = cProfile.Profile(time.process_time, builtins=False), time.process_time()
-    profile.runcall(work, *arguments)
-    total, names = time.process_time() - started, {part.__code__: part.__name__ for part in parts}
-    spent = {names[e.code]: e.totaltime for e in profile.getstats() if e.code in names}
+def _report(name: str, parts: Parts, work: Callable[..., Any], *arguments: Any) -> None:
+    spent: dict[str, float] = defaultdict(float)
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            started = time.process_time()
+            result = function(*arguments, **options)
+            spent[function.__name__] += time.process_time() - started
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, names in parts.items():
+            for part in names:
+                stack.enter_context(patch.object(owner, part, timed(getattr(owner, part))))
+        timed(work)(*arguments)
+    total = spent.pop(work.__name__)
     each = ", ".join(f"{part} {seconds:.2f}" for part, seconds in spent.items())
     print(f"{name}: {sum(spent.values()) / total:.1%} of {total:.1f} CPU seconds ({each})")
 

@@ -5,7 +5,7 @@ The hooks are torch's global ones, since those on a model would travel into its 
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_robust.bridge.features import layer_calls
 from avalanche_robust.bridge.scorer import Scorer
@@ -42,7 +43,7 @@ class CleanRowAlarm:
         )
         self._attacked: list[tuple[Tensor, Rows]] = []
         self._attacked_before: list[tuple[Tensor, Rows]] = []  # a batch may be drawn a step ahead
-        self._hooks = ExitStack()
+        self._hooks: list[RemovableHandle] = []
         self._is_armed = False
         self._entered: nn.Module | None = None
         self._clean = 0  # rows in the pass that is under way
@@ -68,14 +69,15 @@ class CleanRowAlarm:
             self._switch(before)
 
     def _switch(self, on: bool) -> None:
-        self._hooks.close()
+        while self._hooks:
+            self._hooks.pop().remove()
         self._is_armed, self._entered, self._clean = on, None, 0
         if on and self.enabled:
             if unwrapped(self.strategy.model) is not self.strategy.model:
                 warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are")
-            self._hooks.enter_context(register_module_forward_pre_hook(self._enter))
-            self._hooks.enter_context(register_module_forward_hook(self._leave))
-            self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            self._hooks.append(register_module_forward_pre_hook(self._enter))
+            self._hooks.append(register_module_forward_hook(self._leave))
+            self._hooks.append(register_optimizer_step_pre_hook(self._before_update))
 
     def _enter(self, module: nn.Module, inputs: tuple) -> None:
         if torch.compiler.is_compiling() or self._entered is not None or module not in self._doors:
