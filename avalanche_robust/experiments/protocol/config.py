@@ -198,7 +198,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "model": "resnet18",
         "mem_size": 2000,
-        "epochs": 40,
+        "epochs": 28,
         "batch_size": 128,
         "mixed_rows": 64,
         "lr": 0.1,
