@@ -22,7 +22,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def workers_share_one_import(monkeypatch):
-    """A spawned worker takes longer to import Avalanche than to train. One example still spawns."""
+    """A spawned worker takes longer to import Avalanche than to train. A slow test still spawns."""
     if "forkserver" in multiprocessing.get_all_start_methods():
         server = multiprocessing.get_context("forkserver")
         server.set_forkserver_preload([comparison.__name__])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torchvision
 from avalanche import models
@@ -425,4 +426,11 @@ ROWS = [
     plain("AETraining", {"device": "cpu"}, **NO_LABELS),
     plain("VAETraining", **NO_LABELS),
     Row("ObjectDetectionTemplate", detection, **NO_LABELS),
+]
+
+# Where a strategy is only a plugin on Naive, `make test` tries it in one of its two forms.
+EACH_FORM = [
+    pytest.param(row, id=row.name, marks=[pytest.mark.slow] * ("as_plugin" in repr(row.build)))
+    for row in ROWS
+    if not row.refused
 ]

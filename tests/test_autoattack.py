@@ -43,6 +43,7 @@ def test_rounding_in_the_fast_copy_does_not_weaken_it():
     assert torch.equal(model(AutoAttack(EPS)(copy, x, y)).argmax(1) == y, robust)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "shape"), [(2, (48,)), (3, (3, 4, 4)), (7, (1, 8, 8))])
 def test_survivors_pass_the_whole_ensemble_and_leave_no_trace(classes, shape, capfd):
     model, x, y = linear_problem(classes, shape=shape, samples=30)

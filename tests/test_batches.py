@@ -258,7 +258,15 @@ class Soften(SupervisedPlugin):
 
 
 @both_methods
-@pytest.mark.parametrize("objective", [None, TRADES(1), MART(1)], ids=str)
+@pytest.mark.parametrize(
+    "objective",
+    [
+        None,
+        pytest.param(TRADES(1), marks=pytest.mark.slow),
+        pytest.param(MART(1), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_soft_labels(method, objective):
     def weights(*plugins):
         return torch.tensor(

@@ -65,7 +65,7 @@ STREAMS = {
 
 @pytest.mark.parametrize("name", STREAMS)
 @pytest.mark.parametrize("epochs", [1, 2])
-@pytest.mark.parametrize("method", [taba, best])
+@pytest.mark.parametrize("method", [taba, pytest.param(best, marks=pytest.mark.slow)])
 def test_every_kind_of_stream(name, epochs, method):
     audit, plugin = Audit(), method()
     strategy = toy.strategy(plugin, model=toy.Net(probed(audit)), train_epochs=epochs)

@@ -41,7 +41,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-@pytest.mark.parametrize("method", [taba, best])
+@pytest.mark.parametrize("method", [taba, pytest.param(best, marks=pytest.mark.slow)])
 def test_a_resumed_strategy_ends_as_the_unbroken_one(kind, method, tmp_path):
     metrics, stream = (
         robust_accuracy_metrics(PGD(EPS), forgetting=True),

@@ -34,7 +34,7 @@ from avalanche_robust.fast.graphs import WARM_UP_CALLS, GraphCache
 
 import toy
 from audit import Audit, adversarial, best, taba
-from matrix import ROWS, Case
+from matrix import EACH_FORM, Case
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -214,7 +214,7 @@ def test_verdicts_and_the_plain_path_are_true_fp32(users_choice, gpu, request):
     assert seen == {("ieee", "ieee", True)} and settings() == before and cudnn.allow_tf32
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if not row.refused], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", EACH_FORM)
 def test_every_strategy_trains_and_is_measured(row, gpu, monkeypatch):
     monkeypatch.setattr(toy, "options", partial(toy.options, device="cuda"))
     audit, benchmark = Audit(), toy.benchmark(12, **row.benchmark)

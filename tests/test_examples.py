@@ -46,6 +46,7 @@ def test_the_papers_experiment(run_example, tiny_net, monkeypatch, options, floo
     assert "Stage 5, 10 classes" in output and clean >= pgd >= margin > floor
 
 
+@pytest.mark.slow
 def test_comparing_baselines(tmp_path):
     (x, y), (x_test, y_test) = toy.digits(8, classes=10), toy.digits(2, skip=100, classes=10)
     np.savez(tmp_path / "few.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)

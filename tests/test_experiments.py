@@ -82,7 +82,12 @@ def unbroken(protocol, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("method", METHODS)
+def slow_if_combined(method):
+    is_quick = "+" not in method or method.startswith(("replay", "icarl"))
+    return pytest.param(method, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("method", list(map(slow_if_combined, METHODS)))
 def test_every_method_learns(method, protocol, tmp_path):
     results = run(
         replace(protocol, epochs=6, mem_size=36, augment="none").config(method, 0), tmp_path
@@ -240,6 +245,7 @@ def test_a_stop_at_any_write_loses_nothing(protocol, unbroken, tmp_path, monkeyp
     assert torch.equal(last_weights(tmp_path, protocol), last_weights(unbroken, protocol))
 
 
+@pytest.mark.slow
 def test_a_killed_process_is_refused_while_it_lives_and_resumed_after(protocol, unbroken, tmp_path):
     config = protocol.config("taba", 0)
     script = f"""

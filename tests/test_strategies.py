@@ -13,7 +13,7 @@ from avalanche_robust.plugins.recipe import find_plugins
 
 import toy
 from audit import Audit, adversarial, best, taba
-from matrix import ROWS, Case, build_ar1
+from matrix import EACH_FORM, ROWS, Case, build_ar1
 
 WORKING = [row for row in ROWS if not row.refused]
 each_working_row = pytest.mark.parametrize("row", WORKING, ids=lambda row: row.name)
@@ -49,6 +49,7 @@ def stored_images(strategy):
                 yield value
 
 
+@pytest.mark.slow
 @each_working_row
 def test_adversarial_training(row, monkeypatch):
     _, last = audited(row, adversarial(), monkeypatch)
@@ -68,7 +69,7 @@ def test_taba(row, monkeypatch):
         assert (last["replayed"] > 0) == row.replays_images
 
 
-@each_working_row
+@pytest.mark.parametrize("row", EACH_FORM)
 def test_best(row, monkeypatch):
     plugin, brings_teacher = best(), row.distillation == "added"
     for part in find_plugins(plugin, LatePlugin):
