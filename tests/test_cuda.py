@@ -4,6 +4,7 @@ import copy
 import logging
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from avalanche_robust import (
     PGD,
     BestPlugin,
     MarginAttack,
+    OrthogonalStepsPlugin,
     TABAPlugin,
     in_use,
     load_checkpoint,
@@ -24,6 +26,7 @@ from avalanche_robust import (
     robust_accuracy_metrics,
     save_checkpoint,
 )
+from avalanche_robust.attacks.batching import rows_at_once
 from avalanche_robust.bridge.resident import resident
 from avalanche_robust.experiments import check, load_model, run
 from avalanche_robust.experiments.cli import main
@@ -332,3 +335,34 @@ def test_the_self_check_fails_on_a_weak_fast_path(monkeypatch, tmp_path):
         "avalanche_robust.bridge.attacker._search", lambda attack, s, c, x, y: attack.start(x)
     )
     assert not check(f"{tmp_path}/tiny.py:net", "cpu", 16, 2).passed
+
+
+def test_orthogonal_steps_through_a_graph_are_those_of_the_cpu(gpu):
+    found, start = [], toy.Net()
+    moves = [[0.01 * torch.randn_like(p) for p in start.parameters()] for _ in range(8)]
+    for device in ("cpu", "cuda"):
+        strategy = SimpleNamespace(model=copy.deepcopy(start).to(device))
+        plugin = OrthogonalStepsPlugin()
+        for step in moves:
+            for weight, move in zip(strategy.model.parameters(), step, strict=True):
+                weight.grad = move.to(device)
+            plugin.before_update(strategy)
+            torch.optim.SGD(strategy.model.parameters(), 1).step()
+            plugin.after_update(strategy)
+        found.append(toy.weights(strategy.model).cpu())
+    assert plugin._graphs.has_replayed and torch.allclose(*found, atol=1e-4)
+
+
+@pytest.mark.parametrize(("gigabytes", "rows"), [(0.01, 8), (8, 256), (24, 1024), (140, 2048)])
+def test_measuring_fills_a_sixteenth_of_the_gpu(gigabytes, rows, pretend, monkeypatch):
+    allocated, pretend.free_bytes = [0], gigabytes * 2**30
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: allocated[0])
+
+    def megabyte_a_row(x):
+        allocated[0] += len(x) * 2**20
+        return x * 2
+
+    x = torch.rand(20, 4)
+    assert rows_at_once(megabyte_a_row, x.cuda(), 128) == rows
+    assert rows_at_once(megabyte_a_row, x, 128) == 128
+    assert rows_at_once(lambda x: x.cpu().numpy(), x.cuda(), 128) == 128

@@ -1,10 +1,9 @@
 """Read logits and gradients for a measurement, refusing those that would pass for robustness."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from avalanche_robust.attacks.batching import padded
 from avalanche_robust.attacks.threat import Classifier
 from avalanche_robust.checks.faults import Unfit
 from avalanche_robust.checks.gradients import NO_GRADIENT
@@ -43,13 +42,6 @@ def input_gradient(output: Tensor, x: Tensor, weights: Tensor) -> Tensor:
         if gradient is not None:
             return gradient
     raise Unfit(NO_GRADIENT)
-
-
-def padded(rows: Tensor, batch_size: int) -> Tensor:
-    """Repeat rows up to 4, 8, 12, 16, 24, 32, 48...: kernels are prepared for each batch size."""
-    grain = max(4, 2 ** (len(rows) - 1).bit_length() // 4)
-    size = min(batch_size, grain * math.ceil(len(rows) / grain))
-    return rows[torch.arange(size, device=rows.device) % len(rows)]
 
 
 def predict(model: Classifier, x: Tensor, batch_size: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from avalanche_robust.attacks.batching import padded, rows_at_once
 from avalanche_robust.attacks.blackbox import is_outdone
 from avalanche_robust.attacks.examined import attacking, likeliest
 from avalanche_robust.attacks.logits import (
@@ -16,7 +17,6 @@ from avalanche_robust.attacks.logits import (
     first_twins,
     input_gradient,
     margins,
-    padded,
     predict,
 )
 from avalanche_robust.attacks.norms import NORMS, Ball, NormOrName
@@ -42,6 +42,7 @@ _ROUNDS = (
     _Round(targets=2, steps=20, closed=0.97, start="best", first_step=0.5, exact=True),
 )
 
+USUAL_BATCH = 128
 CONFIRMING_ROWS, CONFIRMING_QUERIES = 32, 1000
 MISLEADING_SHARE, FEWEST_BROKEN = 1 / 8, 3
 
@@ -55,8 +56,8 @@ class MarginAttack:
     Only the direction of a gradient and ratios of margins are used, so logit scale is irrelevant.
 
     Pass many samples at once: a broken one is dropped as soon as `exact(model)` confirms it, and
-    batches of `batch_size` are refilled with survivors. Random starts come from the global
-    generator.
+    batches of `batch_size` are refilled with survivors. That is 128 by default, and on a GPU as
+    many as its memory holds with ease. Random starts come from the global generator.
 
     A few survivors get a short search without gradients. If that gains on them, or a gradient was
     zero, AutoAttack's Square search takes over.
@@ -69,28 +70,32 @@ class MarginAttack:
     eps: float = 8 / 255
     norm: NormOrName = "linf"
     targets: int = 9
-    batch_size: int = 128
+    batch_size: int | None = None
 
     name: ClassVar[str] = "Margin"
 
     def __post_init__(self) -> None:
         Ball(self.eps, self.norm)
         check_count("targets", self.targets)
-        check_count("batch_size", self.batch_size)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
 
     def __call__(self, model: Classifier, x: Tensor, y: Tensor) -> Tensor:
         with attacking(model, x, y) as (model, x, y):
             y = likeliest(y)
             if len(x) == 0 or self.eps == 0:
                 return x
-            logits = predict(exact(model), x, self.batch_size)
+            size = self.batch_size or rows_at_once(model, x, USUAL_BATCH)
+            logits = predict(exact(model), x, size)
             correct = logits.argmax(1) == y
             if correct.any():
-                x[correct] = self._attack(model, x[correct], y[correct], logits[correct])
+                ball = Ball(self.eps, self.norm)
+                search = _Search(model, x[correct], y[correct], logits[correct], ball, size)
+                x[correct] = self._attack(search)
             return x
 
-    def _attack(self, model: Classifier, x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
-        search = _Search(model, x, y, logits, Ball(self.eps, self.norm), self.batch_size)
+    def _attack(self, search: "_Search") -> Tensor:
+        model, x, y = search.model, search.x, search.y
         for plan in (_Round(self.targets, steps=1), *_ROUNDS):
             search.play(plan)
         doubted = search.unbroken & search.met_zero_gradient

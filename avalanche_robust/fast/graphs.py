@@ -1,4 +1,4 @@
-"""Replaying a whole attack as one CUDA graph, so that Python launches nothing in between.
+"""Replaying many small operations, such as a whole attack, as one CUDA graph.
 
 A graph holds addresses and numbers as they were at its capture, so it has to earn trust: its model
 must look unchanged, and its result is compared with the eager one. On any doubt it is given up.
@@ -42,12 +42,12 @@ class GraphCache:
         self._pool: Any = None
 
     def run(
-        self, search: Search, model: nn.Module, *inputs: Tensor, setup: object = None
+        self, search: Search, model: nn.Module | None, *inputs: Tensor, setup: object = None
     ) -> Tensor:
         """`search(*inputs)`, which draws nothing at random and perturbs the first input."""
         if self.given_up or not inputs[0].is_cuda:
             return search(*inputs)
-        state = [setup, *_state(model)]
+        state = [setup] if model is None else [setup, *_state(model)]
         if len(state) != len(self._captured_for) or not all(map(_same, state, self._captured_for)):
             replays = sum(graph.replays for graph in self._graphs.values())
             self._wasted += bool(self._graphs) and replays < FEWEST_USEFUL_REPLAYS
@@ -76,12 +76,12 @@ class GraphCache:
             error, allowed = _distance(result, eager), TOLERANCE * _distance(eager, inputs[0])
             # A GPU's sums vary in their order, and a gradient near 0 then changes its sign.
             if not (error <= allowed or error <= allowed + 2 * _distance(search(*inputs), eager)):
-                raise RuntimeError("a replay differed from the eager attack")
+                raise RuntimeError("a replay differed from the eager result")
         self.has_replayed = True
         return result
 
     def _give_up(self, reason: str) -> None:
-        log.info("The attack goes on without CUDA graphs: %s", reason)
+        log.info("Training goes on without this CUDA graph: %s", reason)
         self.has_replayed, self.given_up = False, True
         self.clear()
 

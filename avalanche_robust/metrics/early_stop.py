@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from avalanche_robust.attacks.batching import padded
 from avalanche_robust.attacks.logits import NAN_GRADIENT
 from avalanche_robust.attacks.pgd import PGD
 from avalanche_robust.fast.frozen import FrozenModel
@@ -39,7 +40,7 @@ def unbroken(
     for remaining in range(attack.steps, 0, -STEPS_BETWEEN_LOOKS):
         leg = replace(attack, steps=min(remaining, STEPS_BETWEEN_LOOKS), step_size=attack.stride)
         for rows in filter(len, left.split(size)):
-            advance(leg, rows)
+            advance(leg, padded(rows, size))
         if x_adv.isnan().any():
             raise FloatingPointError(NAN_GRADIENT)
         stays = predicted[left] == y[left]

@@ -1,13 +1,15 @@
 """Deciding which samples are robust, without changing anything."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from avalanche_robust.attacks.autoattack import AutoAttack
+from avalanche_robust.attacks.batching import padded, rows_at_once
 from avalanche_robust.attacks.blackbox import is_outdone
 from avalanche_robust.attacks.margin import CONFIRMING_ROWS, MarginAttack
 from avalanche_robust.attacks.pgd import PGD, cross_entropy_gradient
@@ -182,10 +184,12 @@ def _survivors(
     if isinstance(attack, MarginAttack | AutoAttack):  # these batch and guard themselves
         return _wins(_logits(real, attack(search, x, y)), y)
     if type(attack) is not PGD:
-        x_adv = torch.cat([checked_result(attack, search, a, b) for a, b in _batches(x, y)])
+        batches = zip(x.split(_usual_size(x)), y.split(_usual_size(x)), strict=True)
+        x_adv = torch.cat([checked_result(attack, search, a, b) for a, b in batches])
         return _withstood(attack, search, real, x, y, x_adv.contiguous(), spot_check)
     survived = torch.zeros_like(y, dtype=torch.bool)
-    left, x_adv = unbroken(attack, search, lambda a, b: _wins(_logits(real, a), b), x, y, _size(x))
+    size = _size(real, x)
+    left, x_adv = unbroken(attack, search, lambda a, b: _wins(_logits(real, a), b), x, y, size)
     if len(left):
         survived[left] = _withstood(attack, search, real, x[left], y[left], x_adv, spot_check)
     return survived
@@ -234,10 +238,8 @@ def _had_no_slope(model: FrozenModel, x: Tensor, y: Tensor, logits: Tensor) -> T
         unmended: Any = shallow_copy(model.source)
         unmended.reading = replace(model.reading, mended=False)
         model = FrozenModel(unmended, model.shortcuts)
-    slopes = [
-        cross_entropy_gradient(model, a, b).flatten(1).abs().amax(1) for a, b in _batches(x, y)
-    ]
-    return saturated | ~(torch.cat(slopes) > 0)
+    slopes = _in_batches(partial(cross_entropy_gradient, model), _size(model, x), x, y)
+    return saturated | ~(slopes.flatten(1).abs().amax(1) > 0)
 
 
 def _wins(logits: Tensor, y: Tensor) -> Tensor:
@@ -248,7 +250,7 @@ def _wins(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def _logits(model: Classifier, x: Tensor) -> Tensor:
-    logits = torch.cat([model(batch) for (batch,) in _batches(x)])
+    logits = _in_batches(model, _size(model, x), x)
     if logits.isnan().any():
         raise FloatingPointError(
             "The model returns NaN logits, so it has no accuracy to measure. "
@@ -257,9 +259,14 @@ def _logits(model: Classifier, x: Tensor) -> Tensor:
     return logits
 
 
-def _batches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(tensor.split(_size(tensors[0])) for tensor in tensors), strict=True)
+def _in_batches(run: Callable[..., Tensor], size: int, *tensors: Tensor) -> Tensor:
+    batches = zip(*(tensor.split(size) for tensor in tensors), strict=True)
+    return torch.cat([run(*(padded(t, size) for t in batch))[: len(batch[0])] for batch in batches])
 
 
-def _size(x: Tensor) -> int:
+def _size(model: Classifier, x: Tensor) -> int:
+    return rows_at_once(model, x, _usual_size(x))
+
+
+def _usual_size(x: Tensor) -> int:
     return max(16, 2 ** (BATCH_VALUES // x[0].numel()).bit_length() // 2)

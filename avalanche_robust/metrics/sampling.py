@@ -13,7 +13,13 @@ from avalanche_robust.method.rows import Rows, class_codes, join
 from avalanche_robust.metrics.intervals import interval
 from avalanche_robust.metrics.judge import Verdicts
 
-POOL_ROWS, POOL_BYTES = 2048, 2**28
+POOL_ROWS, GPU_POOL_ROWS, POOL_BYTES = 2048, 16384, 2**28
+
+
+def pool_rows(device: torch.device, bytes_a_row: int) -> int:
+    """How many rows are attacked together. The last few survivors cost a GPU as much as many."""
+    most = GPU_POOL_ROWS if device.type == "cuda" else POOL_ROWS
+    return max(1, min(most, POOL_BYTES // bytes_a_row))
 
 
 def balanced_sample(labels: Tensor, lots: np.ndarray, count: int) -> Tensor:
@@ -64,7 +70,7 @@ class Pool:
         self._held += len(rows)
         if self.limit is not None:
             self._population.update(rows.classes().tolist())
-        size = max(1, min(POOL_ROWS, POOL_BYTES // rows.x[0].nbytes))
+        size = pool_rows(rows.x.device, rows.x[0].nbytes)
         while self._held >= size + (self.limit or 0):
             if self.limit is None:
                 is_first = np.arange(self._held) < size

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from avalanche_robust.method.step import Step
@@ -26,18 +27,18 @@ class WeightPerturbationPlugin(LatePlugin):
     @contextmanager
     def around_update(self, step: Step) -> Iterator[None]:
         gamma = self.gamma * self.strength(step.strategy)
-        moves = [
-            (weight, weight.clone(), weight + slope * (gamma * weight.norm() / _length(slope)))
-            for weight, slope in (_slopes(step) if gamma else [])
-        ]
-        for weight, _, uphill in moves:
-            weight.copy_(uphill)
+        if not (gamma and (pairs := _slopes(step))):
+            yield
+            return
+        weights, slopes = map(list, zip(*pairs, strict=True))
+        start, uphill = torch._foreach_mul(weights, 1), _uphill(weights, slopes, gamma)
+        torch._foreach_copy_(weights, uphill)
         try:
             yield
         finally:
-            # Exact if nothing has moved the weight since, and else it keeps that move.
-            for weight, start, uphill in moves:
-                weight.sub_(uphill).add_(start)
+            # Exact if nothing has moved a weight since, and else it keeps that move.
+            torch._foreach_sub_(weights, uphill)
+            torch._foreach_add_(weights, start)
 
 
 def _slopes(step: Step) -> list[tuple[Tensor, Tensor]]:
@@ -55,5 +56,8 @@ def _slopes(step: Step) -> list[tuple[Tensor, Tensor]]:
     return slopes
 
 
-def _length(slope: Tensor) -> Tensor:
-    return slope.float().norm().clamp(min=1e-12)
+def _uphill(weights: list[Tensor], slopes: list[Tensor], gamma: float) -> tuple[Tensor, ...]:
+    """w + gamma |w| g / |g|, for all weights at once: a GPU waits for Python to launch each."""
+    sizes, lengths = (torch.stack([t.float().norm() for t in ts]) for ts in (weights, slopes))
+    factors = gamma * sizes / lengths.clamp(min=1e-12)
+    return torch._foreach_add(weights, torch._foreach_mul(slopes, factors.unbind()))

@@ -17,7 +17,7 @@ from avalanche_robust.experiments.protocol.names import OTHER_THREAT
 from avalanche_robust.method.pixels import PixelScale
 from avalanche_robust.method.rows import Rows
 from avalanche_robust.metrics.judge import Judge
-from avalanche_robust.metrics.sampling import POOL_ROWS, proportional_order
+from avalanche_robust.metrics.sampling import pool_rows, proportional_order
 
 # For "clean" and each attack, one mark for every test image: 1 right, 0 wrong, or untried.
 Marks = dict[str, np.ndarray]
@@ -47,6 +47,7 @@ class TestSet:
             raise ValueError(f"The stage's marks file is not for a test set of {count} images.")
         is_own = (threat.norm, threat.eps) == (config.norm, config.eps)
         suffix = "" if is_own else f"{OTHER_THREAT}{threat.norm}={threat.eps:.6g}"
+        size = pool_rows(_device(model), 4 * self.data.x_test[0].numel())
         marks = {name: values.copy() for name, values in marks.items()}
         for name in ["clean", *attacks]:
             limits = {"clean": None, "autoattack": config.autoattack_samples}
@@ -56,7 +57,7 @@ class TestSet:
             missing = wanted[torch.from_numpy(done[wanted.numpy()] == UNTRIED)]
             for net, own in self._by_task(model, missing):
                 judge = Judge(attack, fast=config.fast)
-                for index in own.split(POOL_ROWS) if len(own) else []:
+                for index in own.split(size) if len(own) else []:
                     verdicts = judge(*self._rows(net, model.classes, index))
                     done[index.numpy()] = verdicts.robust.get(name, verdicts.clean).numpy()
         return marks
@@ -99,8 +100,7 @@ class TestSet:
         ]
 
     def _rows(self, net: nn.Module, classes: list[int], index: Tensor) -> tuple[Scorer, Rows]:
-        device = [*net.parameters(), *net.buffers()][0].device  # class means may be all it has
-        places = torch.full((len(self.data.class_names),), -1)
+        device, places = _device(net), torch.full((len(self.data.class_names),), -1)
         places[classes] = torch.arange(len(classes))
         x, y = self.data.x_test[index].to(device), places[self.data.y_test[index]].to(device)
         return Scorer(net, PixelScale()).to(device), Rows(convert_image_dtype(x), y, 0 * y)
@@ -111,6 +111,10 @@ class TestSet:
         if marks[order[0]] != UNTRIED:
             marks[order[np.cumsum(marks[order] == UNTRIED) > 0]] = UNTRIED
         return marks
+
+
+def _device(net: nn.Module) -> torch.device:
+    return [*net.parameters(), *net.buffers()][0].device  # class means may be all that it has
 
 
 def _accuracy(marks: np.ndarray) -> float | None:
