@@ -1,5 +1,6 @@
 """Our own checkpoints, and all that earlier releases stored."""
 
+import importlib
 import io
 import json
 import os
@@ -20,6 +21,7 @@ from avalanche.training.plugins import LRSchedulerPlugin
 from torch.optim.lr_scheduler import StepLR
 
 from avalanche_robust import PGD, in_use, load_checkpoint, robust_accuracy_metrics, save_checkpoint
+from avalanche_robust.bridge import pickling
 from avalanche_robust.experiments import evaluate, load_model, run, write_report
 
 import toy
@@ -78,10 +80,37 @@ def test_a_save_that_fails_leaves_the_last_checkpoint(tmp_path, monkeypatch):
         load_checkpoint(file)
 
 
+SCRIPT = """
+def losses(first, second):
+    return [
+        lambda z: first * z,
+        lambda z: second + z,
+        lambda z: second - z,
+    ]
+"""
+
+
+def test_functions_that_another_python_saved_are_compiled_anew(tmp_path, monkeypatch):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    monkeypatch.syspath_prepend(tmp_path)
+    strategy = toy.strategy()
+    strategy.losses = importlib.import_module("script").losses(2, 3)
+    for loss in strategy.losses:
+        loss.__code__ = loss.__code__.replace(co_code=(lambda z: z).__code__.co_code)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(pickling, "THIS_PYTHON", b"cpython-311\n")
+        save_checkpoint(strategy, tmp_path / "checkpoint")
+    assert [loss(5) for loss in load_checkpoint(tmp_path / "checkpoint").losses] == [10, 8, -2]
+    script.write_text("\n" * 9 + SCRIPT)
+    with pytest.raises(ValueError, match=r"Another version of Python.*losses.<locals>.<lambda>"):
+        load_checkpoint(tmp_path / "checkpoint")
+
+
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     shutil.copytree(RELEASED / "0.3.0", tmp_path, dirs_exist_ok=True)
-    shutil.copy(RELEASED / "mine.py", tmp_path)
+    for file in ("mine.py", "lambdas.py"):
+        shutil.copy(RELEASED / file, tmp_path)
     monkeypatch.chdir(tmp_path)
     make.save_data()
     return tmp_path

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from types import GeneratorType, ModuleType
 from typing import Any
 
@@ -14,6 +15,9 @@ from avalanche.training.storage_policy import ExemplarsBuffer
 from avalanche.training.utils import cycle
 from torch.utils.data import DataLoader, Dataset
 
+from avalanche_robust.bridge import bytecode
+
+THIS_PYTHON = f"{sys.implementation.cache_tag}\n".encode()  # precedes the pickle; 0.3.0 has none
 # What holds its tensors on the CPU, wherever a strategy trains.
 ON_THE_HOST = (
     *(AvalancheDataset, Dataset, DataLoader, ExemplarsBuffer, EvaluationPlugin),
@@ -37,6 +41,7 @@ def dumps(strategy: Any, left_out: list[Any]) -> bytes:
             return super().reducer_override(value)
 
     file = io.BytesIO()
+    file.write(THIS_PYTHON)
     Pickler(file).dump(strategy)
     return file.getvalue()
 
@@ -54,6 +59,8 @@ def loads(pickled: bytes, left_out: list[Any], device: torch.device) -> Any:
         return torch.load(io.BytesIO(content), place, weights_only=False)
 
     stand_ins = {("torch", "device"): moved, ("torch.storage", "_load_from_bytes"): storage}
+    if not pickled.startswith(THIS_PYTHON):
+        stand_ins |= bytecode.STAND_INS
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
@@ -62,7 +69,7 @@ def loads(pickled: bytes, left_out: list[Any], device: torch.device) -> Any:
         def find_class(self, module: str, name: str) -> Any:
             return stand_ins.get((module, name)) or super().find_class(module, name)
 
-    strategy = Unpickler(io.BytesIO(pickled)).load()
+    strategy = Unpickler(io.BytesIO(pickled[pickled.find(pickle.PROTO) :])).load()
     if strategy.device != device:  # it was on the CPU, where nothing tells its tensors apart
         _move(strategy, device, set())
         strategy.device = device

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 METHODS = ("taba", "best", "flair", "boundary-exemplar", "icarl+at", "mine.py:ours")
+METHODS += ("lambdas.py:smoothed",)
 OPTIONS = {"model": "mine.py:tiny", "stages": 3, "epochs": 4, "batch_size": 8, "mixed_rows": 4}
 OPTIONS |= {"mem_size": 12, "attack_steps": 2, "augment": "none", "fast": False}
 
