@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray, and the proxsuite that Avalanche brings, have no builds for a later Python.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test test-all lint docs
