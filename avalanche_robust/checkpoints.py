@@ -21,7 +21,7 @@ def save_checkpoint(strategy: Any, path: Path | str) -> None:
     """
     if strategy.is_training and strategy.experience is not None:
         raise ValueError("A checkpoint is saved between experiences: call this after train().")
-    state = {"python": random.getstate(), "numpy": np.random.get_state()}
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
     state["cpu"] = torch.get_rng_state().numpy()
     if (device := strategy.device).type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()

@@ -20,6 +20,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all of torch
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def workers_share_one_import(monkeypatch):
     """A spawned worker takes longer to import Avalanche than to train. A slow test still spawns."""

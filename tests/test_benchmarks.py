@@ -237,7 +237,7 @@ MODELS = {
     "transformer": transformer,
     "torchvision": torchvision_net,
     "timm": lambda: timm.create_model("test_resnet", in_chans=1, num_classes=6),
-    "scripted": lambda: torch.jit.script(nn.Sequential(toy.conv_features(), nn.Linear(16, 6))),
+    "scripted": lambda: toy.script(nn.Sequential(toy.conv_features(), nn.Linear(16, 6))),
     "weight norm": lambda: toy.Net(
         classifier=nn.utils.parametrizations.weight_norm(nn.Linear(16, 6))
     ),

@@ -210,7 +210,7 @@ def test_a_random_model_is_refused_everywhere_before_anything_changes(name):
     assert torch.equal(toy.weights(model), before)
 
 
-@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda net: net, toy.script])
 @pytest.mark.parametrize("use", [lambda f, x, y: robust_accuracy(f, [(x, y)]), MarginAttack()])
 def test_train_mode_behind_a_function_is_refused_and_the_statistics_stay(prepare, use):
     model = prepare(nn.Sequential(toy.conv_features(), nn.Linear(16, toy.CLASSES)))

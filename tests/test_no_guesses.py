@@ -215,7 +215,7 @@ def frozen_below():
 
 
 def scripted():
-    return torch.jit.script(nn.Sequential(toy.conv_features(), nn.Linear(16, toy.CLASSES)))
+    return toy.script(nn.Sequential(toy.conv_features(), nn.Linear(16, toy.CLASSES)))
 
 
 @pytest.mark.parametrize(

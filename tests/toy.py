@@ -20,6 +20,7 @@ MEAN, STD = 0.3, 0.4
 NORMALIZE = Normalize([MEAN], [STD])
 CLASSES = 6
 RELEASED = Path(__file__).parent / "released"
+script = torch.jit._script.script  # torch.jit.script, for users whose torch is older than 2.16
 
 
 @cache

@@ -58,7 +58,7 @@ def loads(pickled: bytes, left_out: list[Any], device: torch.device) -> Any:
 
         return torch.load(io.BytesIO(content), place, weights_only=False)
 
-    stand_ins = {("torch", "device"): moved, ("torch.storage", "_load_from_bytes"): storage}
+    stand_ins: dict = {("torch", "device"): moved, ("torch.storage", "_load_from_bytes"): storage}
     if not pickled.startswith(THIS_PYTHON):
         stand_ins |= bytecode.STAND_INS
 

@@ -31,7 +31,8 @@ class Images(Dataset):
 
 def stage_classes(config: Config, classes: int, known: int = 0) -> list[list[int]]:
     """The data's labels that each stage brings. The first `known` are an earlier run's."""
-    order, count = np.arange(known, classes), classes - known
+    order: np.ndarray = np.arange(known, classes)
+    count = classes - known
     if isinstance(config.class_order, int):  # as iCaRL and PyCIL draw it
         order = order[np.random.RandomState(config.class_order).permutation(count)]
     elif config.class_order is not None:
