@@ -80,6 +80,16 @@ def test_a_save_that_fails_leaves_the_last_checkpoint(tmp_path, monkeypatch):
         load_checkpoint(file)
 
 
+def test_annotations_that_cannot_be_evaluated_do_not_stop_a_save(tmp_path):
+    def twice(x: OnlyForTypeCheckers):  # noqa: F821
+        return 2 * x
+
+    strategy = toy.strategy()
+    strategy.twice = twice
+    save_checkpoint(strategy, tmp_path / "checkpoint")
+    assert load_checkpoint(tmp_path / "checkpoint").twice(3) == 6
+
+
 SCRIPT = """
 def losses(first, second):
     return [

@@ -181,3 +181,31 @@ def test_a_run_stored_before_an_option_existed_is_whole(protocol, tmp_path, caps
     assert run(protocol.config("rcl"), tmp_path / "out") == results
     main(["evaluate", str(tmp_path / "out"), "--attacks", "margin"])
     assert "Margin" in capsys.readouterr().out
+
+
+ANNOTATED = """
+from typing import TYPE_CHECKING
+from avalanche_robust import StepPlugin
+
+if TYPE_CHECKING:
+    from avalanche_robust import Step
+    from avalanche_robust.experiments import Setup
+
+class Pull(StepPlugin):
+    def loss(self, step: Step):
+        return step.adversarial.logits.clamp(min=-9).square().mean()
+
+def ours(setup: Setup, times: int = 1):
+    return setup.method("rcl", Pull())
+"""
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
+    (tmp_path / "typed.py").write_text(ANNOTATED)
+    config = toy.protocol(tmp_path, stages=2, epochs=1).config(f"{tmp_path}/typed.py:ours(times=2)")
+    assert run(config, tmp_path / "run", progress=False)["method"]["arguments"] == {"times": 2}
+
+    def live(setup: OnlyForTypeCheckers):  # noqa: F821
+        return setup.method("rcl")
+
+    assert run(config.config(live), tmp_path / "live", progress=False)["finished"]

@@ -64,7 +64,7 @@ def test_weights_that_do_not_move_come_back_exactly():
     model = toy.Net()
     before = [p.detach().clone() for p in model.parameters()]
     toy.trained(adversarial(), WeightPerturbationPlugin(delay=0), model=model, lr=0)
-    assert all(map(torch.equal, before, model.parameters()))
+    assert all(map(torch.equal, before, model.parameters(), strict=True))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

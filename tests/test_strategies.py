@@ -132,4 +132,4 @@ def test_mixed_rows_leave_ar1s_lower_layers_as_its_stored_activations_need_them(
     strategy.train(first)
     before = [p.clone() for p in strategy.model.lat_features.parameters()]
     strategy.train(second)
-    assert all(map(torch.equal, before, strategy.model.lat_features.parameters()))
+    assert all(map(torch.equal, before, strategy.model.lat_features.parameters(), strict=True))

@@ -11,7 +11,7 @@ from avalanche.training import MER, Naive
 from avalanche_robust.bridge.loop import WRAPPED
 
 PACKAGE = Path(__file__).parents[1] / "avalanche_robust"
-LAYERS = ["files", "checks", "attacks", "fast", "method", "bridge", "plugins", "metrics"]
+LAYERS = ["files", "pickler", "checks", "attacks", "fast", "method", "bridge", "plugins", "metrics"]
 LAYERS += ["checkpoints", "experiments"]
 
 

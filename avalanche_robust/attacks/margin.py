@@ -94,7 +94,7 @@ class MarginAttack:
                 x[correct] = self._attack(search)
             return x
 
-    def _attack(self, search: "_Search") -> Tensor:
+    def _attack(self, search: _Search) -> Tensor:
         model, x, y = search.model, search.x, search.y
         for plan in (_Round(self.targets, steps=1), *_ROUNDS):
             search.play(plan)

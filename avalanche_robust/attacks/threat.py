@@ -57,7 +57,7 @@ def declared_ball(attack: Attack) -> Ball | None:
     eps, norm = getattr(attack, "eps", None), getattr(attack, "norm", None)
     try:
         return Ball(eps, norm.lower() if isinstance(norm, str) else norm)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
 
 

@@ -1,6 +1,7 @@
 """Any torchattacks attack, behind this package's `attack(model, x, y)`."""
 
 import inspect
+from annotationlib import Format
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ class TorchAttack:
                 "TorchAttack takes an attack's class and builds it for each model. "
                 "Write TorchAttack(torchattacks.PGD, eps=8/255)."
             )
-        arguments = inspect.signature(attack_class).bind(None, **options)
+        signature = inspect.signature(attack_class, annotation_format=Format.STRING)
+        arguments = signature.bind(None, **options)
         arguments.apply_defaults()
         norm = arguments.arguments.get("norm", "L2" if "L2" in attack_class.__name__ else "Linf")
         self.norm = norm.lower()

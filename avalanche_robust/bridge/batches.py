@@ -27,7 +27,7 @@ class Layout:
     blank: Any = (None, None, None)  # a batch, without its tensors
 
     @classmethod
-    def of(cls, strategy: Any, many_heads: bool) -> "Layout":
+    def of(cls, strategy: Any, many_heads: bool) -> Layout:
         """That of the strategy's `mbatch`, going by what its `mb_x` and `mb_y` return."""
         batch = strategy.mbatch
         fields = dict(_items(batch))

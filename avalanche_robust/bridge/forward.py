@@ -79,7 +79,7 @@ class JointForward:
                 try:
                     output = self._run(forward, replace(row, x=self.strategy.mb_x.clone()))
                     self._runs_alone = not isinstance(output, Tensor) or output.shape[:1] == (1,)
-                except (ValueError, RuntimeError, IndexError):
+                except ValueError, RuntimeError, IndexError:
                     self._runs_alone = False
         return self._runs_alone
 

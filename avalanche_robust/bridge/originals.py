@@ -43,7 +43,7 @@ class Mould:
     serves_tasks: bool
 
     @classmethod
-    def of(cls, dataset: Any) -> "Mould":
+    def of(cls, dataset: Any) -> Mould:
         transforms = {}
         for group in ("train", "eval"):
             found = {

@@ -6,7 +6,6 @@ import sys
 from types import GeneratorType, ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 from avalanche.benchmarks import CLExperience, CLScenario, CLStream
 from avalanche.benchmarks.utils import AvalancheDataset
@@ -16,6 +15,7 @@ from avalanche.training.utils import cycle
 from torch.utils.data import DataLoader, Dataset
 
 from avalanche_robust.bridge import bytecode
+from avalanche_robust.pickler import Pickler
 
 THIS_PYTHON = f"{sys.implementation.cache_tag}\n".encode()  # precedes the pickle; 0.3.0 has none
 # What holds its tensors on the CPU, wherever a strategy trains.
@@ -29,7 +29,7 @@ def dumps(strategy: Any, left_out: list[Any]) -> bytes:
     """`left_out` are large objects that `loads` will be handed again."""
     places = {id(value): place for place, value in enumerate(left_out)}
 
-    class Pickler(cloudpickle.Pickler):
+    class WithoutData(Pickler):
         def persistent_id(self, value: Any) -> int | None:
             return places.get(id(value))
 
@@ -42,7 +42,7 @@ def dumps(strategy: Any, left_out: list[Any]) -> bytes:
 
     file = io.BytesIO()
     file.write(THIS_PYTHON)
-    Pickler(file).dump(strategy)
+    WithoutData(file).dump(strategy)
     return file.getvalue()
 
 

@@ -67,7 +67,7 @@ class Scorer(nn.Module):
             options["embeds"] = not isinstance(self.head, nn.Identity)
             self.reading = examine(probe.call, rows.x, rows.labels, found=found, **options)
 
-    def by_head(self, rows: Rows, any_order: bool = False) -> Iterator[tuple["Scorer", Index]]:
+    def by_head(self, rows: Rows, any_order: bool = False) -> Iterator[tuple[Scorer, Index]]:
         """The scorer of each head in a batch, with the index of its rows.
 
         any_order: it may be called on any of its rows in any order, so they must share extras.
@@ -87,7 +87,7 @@ class Scorer(nn.Module):
             yield scorer, index
 
     def gather(
-        self, rows: Rows, run: Callable[["Scorer", Index], Tensor], any_order: bool = False
+        self, rows: Rows, run: Callable[[Scorer, Index], Tensor], any_order: bool = False
     ) -> Tensor:
         """`run(scorer, index)` for each head, put back in the order of the rows."""
         groups: list[Any] = list(self.by_head(rows, any_order))
@@ -96,7 +96,7 @@ class Scorer(nn.Module):
             return results[0]
         return torch.cat(results)[torch.cat([index for _, index in groups]).argsort()]
 
-    def differentiable(self) -> "Scorer":
+    def differentiable(self) -> Scorer:
         scorer: Any = shallow_copy(self)
         scorer.net = differentiable(self.net)
         return scorer
@@ -158,5 +158,5 @@ class _NeverCopied:
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def __deepcopy__(self, memo: dict) -> "_NeverCopied":
+    def __deepcopy__(self, memo: dict) -> _NeverCopied:
         return self

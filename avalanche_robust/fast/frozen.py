@@ -101,12 +101,12 @@ class FrozenModel:
         return self.shortcuts.arrange(x)
 
     @cached_property
-    def precise(self) -> "FrozenModel":
+    def precise(self) -> FrozenModel:
         """This copy in full precision, for searches that rounding would weaken."""
         return FrozenModel(self.source, replace(self.shortcuts, bf16=False, batch_inner=False))
 
     @cached_property
-    def exact(self) -> "FrozenModel":
+    def exact(self) -> FrozenModel:
         """The same model in its own precision, for verdicts."""
         return self if self.shortcuts == Shortcuts() else FrozenModel(self.source, Shortcuts())
 

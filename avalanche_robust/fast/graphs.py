@@ -48,7 +48,8 @@ class GraphCache:
         if self.given_up or not inputs[0].is_cuda:
             return search(*inputs)
         state = [setup] if model is None else [setup, *_state(model)]
-        if len(state) != len(self._captured_for) or not all(map(_same, state, self._captured_for)):
+        then = self._captured_for
+        if len(state) != len(then) or not all(map(_same, state, then, strict=True)):
             replays = sum(graph.replays for graph in self._graphs.values())
             self._wasted += bool(self._graphs) and replays < FEWEST_USEFUL_REPLAYS
             self.clear()

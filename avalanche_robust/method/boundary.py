@@ -38,7 +38,7 @@ class SamplePool:
 
     def room_for(self, rows: Rows) -> Rows:
         """`rows` in the form of those held, which take on any greater length or soft labels."""
-        shape = torch.Size(map(max, rows.x.shape[1:], self.rows.x.shape[1:]))
+        shape = torch.Size(map(max, rows.x.shape[1:], self.rows.x.shape[1:], strict=True))
         self.rows, rows = self.rows.resized(shape), rows.resized(shape)
         if widths := [each.y.shape[1] for each in (rows, self.rows) if each.y.ndim == 2]:
             self.rows, rows = self.rows.softened(widths[0]), rows.softened(widths[0])

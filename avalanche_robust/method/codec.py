@@ -23,7 +23,7 @@ class Codec:
     shape: tuple[int, ...]  # as the image has it
 
     @classmethod
-    def of(cls, image: Any, quality: int) -> "Codec":
+    def of(cls, image: Any, quality: int) -> Codec:
         kind = image.dtype if isinstance(image, torch.Tensor) else type(image)
         kind = Image.Image if isinstance(image, Image.Image) else kind
         return cls(quality, kind, np.asarray(image).shape)
@@ -70,7 +70,7 @@ class Packed:
     ends: np.ndarray
 
     @classmethod
-    def of(cls, codes: Iterable[bytes], budget: int) -> "Packed":
+    def of(cls, codes: Iterable[bytes], budget: int) -> Packed:
         """As many of the first as fit in `budget` bytes."""
         taken: list[bytes] = []
         for code in codes:

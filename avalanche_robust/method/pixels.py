@@ -36,7 +36,7 @@ class PixelScale(nn.Module):
             self.register_buffer(name, None if values is None else values.expand(shape).flatten())
 
     @classmethod
-    def given(cls, normalization: Any, bounds: Bounds | None) -> "PixelScale | None":
+    def given(cls, normalization: Any, bounds: Bounds | None) -> PixelScale | None:
         """The scale that the user's options name, if they name one."""
         if normalization is not None and bounds is not None:
             raise ValueError("normalization and bounds both say what range inputs have; pass one.")
@@ -54,7 +54,7 @@ class PixelScale(nn.Module):
         width = (high - low).masked_fill(fixed := low == high, 1)
         return cls(-low / width, 1 / width, fixed if fixed.any() else None)
 
-    def fitted(self, inputs: Tensor, found: "PixelScale") -> "PixelScale":
+    def fitted(self, inputs: Tensor, found: PixelScale) -> PixelScale:
         """A copy for inputs like these, whose dataset has the normalisation `found`."""
         if not inputs.is_floating_point():
             raise TypeError(
@@ -139,7 +139,7 @@ class PixelScale(nn.Module):
     def _explains(self, inputs: Tensor) -> bool:
         return bool(((self.undo(inputs) - 0.5).abs() <= 0.5 + ROUNDING).all())
 
-    def _shaped(self, shape: Shape, inputs: Tensor) -> "PixelScale":
+    def _shaped(self, shape: Shape, inputs: Tensor) -> PixelScale:
         scale = copy.deepcopy(self).to(inputs.device)
         scale.shape, scale.dtype = shape, inputs.dtype if inputs.element_size() < 4 else None
         return scale

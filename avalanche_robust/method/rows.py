@@ -30,7 +30,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, index: Tensor | slice) -> "Rows":
+    def __getitem__(self, index: Tensor | slice) -> Rows:
         x, y, heads, *extras = (field[index] for field in self.fields)
         return Rows(x, y, heads, tuple(extras))
 
@@ -47,17 +47,17 @@ class Rows:
         """One number for each row's head and label together."""
         return class_codes(self.heads, self.labels)
 
-    def unlabelled(self) -> "Rows":
+    def unlabelled(self) -> Rows:
         """The same rows with blank labels, so that hard- and soft-labelled ones can be joined."""
         return replace(self, y=torch.zeros_like(self.heads))
 
-    def softened(self, classes: int) -> "Rows":
+    def softened(self, classes: int) -> Rows:
         """The same rows, with labels as class weights."""
         if self.y.ndim == 2:
             return self
         return replace(self, y=one_hot(self.y, classes).to(self.x.dtype))
 
-    def resized(self, shape: torch.Size) -> "Rows":
+    def resized(self, shape: torch.Size) -> Rows:
         """Sequences cut to another length, or padded with their last value."""
         x = self.x
         for axis, size in enumerate(shape, start=1):
@@ -66,7 +66,7 @@ class Rows:
                 x = x.index_select(axis, places)
         return replace(self, x=x)
 
-    def fitted_to(self, batch: "Rows") -> "Rows":
+    def fitted_to(self, batch: Rows) -> Rows:
         """These rows as they can join `batch`: as long as its longest, in any length or mask."""
         extras = (field.amax(0).expand(len(self), *field.shape[1:]) for field in batch.extras)
         return replace(self.resized(batch.x.shape[1:]), extras=tuple(extras))

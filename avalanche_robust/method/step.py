@@ -14,7 +14,7 @@ from avalanche_robust.method.rows import Rows, join
 Turn = IntEnum("Turn", "BATCH FORWARD CRITERION BACKWARD UPDATE")
 
 
-def training_step(step: "Step") -> Iterator[Turn]:
+def training_step(step: Step) -> Iterator[Turn]:
     """The whole step. It yields wherever the strategy has its turn."""
     for part in step.parts:
         step.gather(part, part.extra_rows(step))
@@ -75,7 +75,7 @@ class Step:
     strategy: Any
     parts: list[Any]
     attacker: Any
-    own_loss: Callable[["Step"], Tensor]  # the strategy's forward pass and criterion
+    own_loss: Callable[[Step], Tensor]  # the strategy's forward pass and criterion
     clean: Group
     replayed: list[Group]
     adversarial: Group = field(init=False)

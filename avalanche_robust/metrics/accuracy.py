@@ -39,7 +39,7 @@ def robust_accuracy_metrics(
     normalization: Any = None,
     bounds: Bounds | None = None,
     fast: bool = True,
-) -> list["RobustAccuracy"]:
+) -> list[RobustAccuracy]:
     """Metrics for an `EvaluationPlugin`.
 
     Args:
@@ -86,7 +86,7 @@ def robust_curve_metrics(
     normalization: Any = None,
     bounds: Bounds | None = None,
     fast: bool = True,
-) -> list["RobustAccuracy"]:
+) -> list[RobustAccuracy]:
     """The stream's robust accuracy at each eps, as `RobustAcc_Margin_eps0.1_Stream/...`."""
     scale = PixelScale.given(normalization, bounds)
     settings = Settings(at_strengths(attack, eps), scale, samples_per_class, seed, fast)

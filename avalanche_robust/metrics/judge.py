@@ -66,7 +66,7 @@ class Verdicts:
     stands_for: Tensor | None = None  # in a sample: for how many rows of the whole
 
     @classmethod
-    def join(cls, parts: Sequence["Verdicts"]) -> "Verdicts":
+    def join(cls, parts: Sequence[Verdicts]) -> Verdicts:
         return cls(
             torch.cat([part.y for part in parts]),
             torch.cat([part.heads for part in parts]),

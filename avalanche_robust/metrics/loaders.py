@@ -1,6 +1,7 @@
 """The samples of any loader: tuples or dicts, of tensors or NumPy arrays."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ def rows_of(batch: Any, net: nn.Module) -> Rows:
 
 
 def _in_order(batch: Mapping, net: nn.Module) -> list[Any]:
-    arguments = list(inspect.signature(unwrapped(net).forward).parameters)
+    signature = inspect.signature(unwrapped(net).forward, annotation_format=Format.STRING)
+    arguments = list(signature.parameters)
     wanted = [(*arguments[:1], *INPUT_KEYS), LABEL_KEYS, *[TASK_KEYS] * has_many_heads(net)]
     keys = [next((key for key in names if key in batch), None) for names in wanted]
     if keys[0] is None and len(others := batch.keys() - set(keys)) == 1:

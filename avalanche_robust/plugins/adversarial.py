@@ -73,7 +73,7 @@ class AdversarialTrainingPlugin(Recipe):
         self._stages, self._fast_path = Stages(), FastPath(fast)
         self._loaders: tuple[Any, Any] | None = None  # the strategy's, and its stand-in
 
-    def check_agrees(self, other: "AdversarialTrainingPlugin", names: Any = SETTINGS) -> None:
+    def check_agrees(self, other: AdversarialTrainingPlugin, names: Any = SETTINGS) -> None:
         for name in names:
             if (ours := getattr(self, name)) != (theirs := getattr(other, name)):
                 raise ValueError(

@@ -75,7 +75,7 @@ class Setup:
 
         return built_in(name, arguments).build(replace(self, plugins=(*self.plugins, *plugins)))
 
-    def with_options(self, **options: Any) -> "Setup":
+    def with_options(self, **options: Any) -> Setup:
         """The same setup with other values for some of the run's training options."""
         if unknown := options.keys() - set(METHOD_OPTIONS):
             raise ValueError(f"A method may set {', '.join(METHOD_OPTIONS)}; not {min(unknown)}.")

@@ -1,6 +1,7 @@
 """A method as data: a function, its arguments and its revision."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -68,7 +69,8 @@ class Method:
 
     def _signature(self) -> inspect.Signature:
         is_own = isinstance(self.function, UserFunction)
-        return inspect.signature(self.function.load() if is_own else self.function)  # type: ignore[attr-defined]
+        function = self.function.load() if is_own else self.function  # type: ignore[attr-defined]
+        return inspect.signature(function, annotation_format=Format.STRING)
 
 
 def find_method(spec: str) -> Method:

@@ -143,7 +143,7 @@ class Protocol:
             raise ValueError(f"There is no attack {name!r}; choose from {', '.join(kinds)}.")
         return getattr(avalanche_robust, kinds[name])(self.eps, norm=self.norm)
 
-    def config(self, method: str | Callable[..., Any], seed: int = 0) -> "Config":
+    def config(self, method: str | Callable[..., Any], seed: int = 0) -> Config:
         """The options of one run. `method` is a name as on the command line, or a function."""
         shared = {field.name: getattr(self, field.name) for field in fields(Protocol)}
         return Config(**shared, method=labelled(method), seed=seed)
@@ -160,7 +160,7 @@ class Config(Protocol):
         if self.seed < 0:
             raise ValueError(f"seed is {self.seed}; it must be 0 or more.")
 
-    def resolved(self, training_images: int, classes: int = 0) -> "Config":
+    def resolved(self, training_images: int, classes: int = 0) -> Config:
         """With the memory and the augmentation filled in."""
         memory = self.mem_size
         if self.mem_per_class is not None:
@@ -171,7 +171,7 @@ class Config(Protocol):
         augment = self.augment or DIGIT_AUGMENTATION.get(self.data, for_photos)
         return replace(self, mem_size=memory, augment=augment)
 
-    def for_data(self, data: Any) -> "Config":
+    def for_data(self, data: Any) -> Config:
         """With all the options that follow from the data filled in."""
         changes: dict[str, Any] = {"class_order": _labels(self.class_order, data.class_names)}
         if data.stage_train is not None:

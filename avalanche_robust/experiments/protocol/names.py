@@ -22,7 +22,7 @@ class Call:
     function: Callable[..., Any] | None = None
 
     @classmethod
-    def of(cls, spec: str) -> "Call":
+    def of(cls, spec: str) -> Call:
         if isinstance(spec, Labelled):
             return spec.call
         match = re.fullmatch(r"\s*((?:.*?\.py:)?[^(]*?)\s*(\(.*)?", spec, re.DOTALL)
@@ -32,7 +32,7 @@ class Call:
             if call.args or not isinstance(call.func, ast.Name):
                 raise ValueError
             arguments = {word.arg + "": _literal(word.value) for word in call.keywords}
-        except (SyntaxError, ValueError, TypeError, AttributeError, ZeroDivisionError):
+        except SyntaxError, ValueError, TypeError, AttributeError, ZeroDivisionError:
             raise ValueError(
                 f"Cannot read the arguments of {spec!r}. Give each a name and a literal value, "
                 "with text in quotes, as in taba(mixed_rows=8, lam_range=(0.3, 0.7))."

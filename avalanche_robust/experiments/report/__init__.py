@@ -48,7 +48,7 @@ def write_report(
     texts = {
         "index.html": to_html(folder.resolve().name, sections, apart),
         "tables.md": "\n".join(map(to_markdown, [*tables.values(), *apart])),
-        "tables.tex": "\n".join(map(to_latex, tables.values(), tables)),
+        "tables.tex": "\n".join(map(to_latex, tables.values(), tables, strict=True)),
         "tables.csv": to_csv(numbers(comparisons)),
     }
     files = {name: text.encode() for name, text in texts.items()}

@@ -6,14 +6,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from avalanche_robust.experiments.protocol.names import threat_name
 
 from . import paper
 from .runs import INCIDENTAL, Run
-
-T = TypeVar("T")
 
 TASK_OPTIONS = ("setting", "stages", "holdout", "first_stage", "domains", "norm", "eps")
 CEILING = "joint"
@@ -99,7 +97,7 @@ def chosen(runs: list[Run], rename: Mapping[str, str], leave_out: Collection[str
     return [renamed(run) for run in runs if not set(names(run)) & set(leave_out)]
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

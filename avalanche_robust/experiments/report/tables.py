@@ -122,7 +122,7 @@ def _accuracy_table(
     for measure in measures:
         found = [estimate(row.runs, measure) for row in rows]
         best |= {(row, len(header) + len(columns)) for row in _best(rows, found, max)}
-        columns += [(title(measure), list(map(_text, found, rows)))]
+        columns += [(title(measure), list(map(_text, found, rows, strict=True)))]
     columns += [("Training (min)", [f"{row.train_seconds / 60:.1f}" for row in rows])]
     published = [paper.published(row.runs[0]).values() for row in rows]
     if any(published):

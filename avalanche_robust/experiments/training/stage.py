@@ -43,7 +43,7 @@ class StageJob:
     announces: bool = False  # its device, and how long the run will take
     extends: Inheritance | None = None
 
-    def placed(self, device: str, threads: int) -> "StageJob":
+    def placed(self, device: str, threads: int) -> StageJob:
         config = replace(self.config, device=device)
         return replace(self, config=config, threads=self.threads or threads)
 

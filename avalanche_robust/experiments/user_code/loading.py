@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import inspect
+import io
 import linecache
 import pickle
 import sys
@@ -14,10 +15,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-import cloudpickle
-
 from avalanche_robust.experiments.protocol.names import as_data
 from avalanche_robust.experiments.user_code.digest import Reach
+from avalanche_robust.pickler import Pickler
 
 PREFIX = "avalanche_robust_user_"
 _imported_sources: dict[Path, bytes] = {}
@@ -33,7 +33,7 @@ class UserFunction:
     path: Path | None = None
 
     @classmethod
-    def read(cls, spec: str) -> "UserFunction":
+    def read(cls, spec: str) -> UserFunction:
         file, _, name = spec.rpartition(":")
         if not (path := Path(file).expanduser().resolve()).is_file():
             raise FileNotFoundError(f"{spec!r} names a function in {file}, which is no file.")
@@ -45,9 +45,10 @@ class UserFunction:
         return function
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "UserFunction":
+    def of(cls, function: Callable[..., Any]) -> UserFunction:
         digest = hashlib.sha256(" ".join(_digests(function, [])).encode()).hexdigest()[:12]
-        return cls(getattr(function, "__name__", ""), digest, cloudpickle.dumps(function))
+        Pickler(pickled := io.BytesIO()).dump(function)
+        return cls(getattr(function, "__name__", ""), digest, pickled.getvalue())
 
     @property
     def file_digest(self) -> str:
