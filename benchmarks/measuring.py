@@ -25,13 +25,15 @@ from benchmarks.timing import OURS, PLAIN, TUNED, Row, race, seconds
 IMAGES = {"ResNet-18": 512, "slim ResNet-18": 1024, "VGG-11": 1024, "WideResNet-16-4": 512}
 IMAGES |= {"ViT-Tiny/4": 256, "pretrained ResNet-18 at 224": 128, "resnet8": 1024}
 IMAGES |= {"small CNN": 4096, "tiny MLP": 16384}
+TEST_SET = 10_000
 
 
 def untrained_pgd(device: torch.device, rounds: int) -> Iterator[Row]:
     """Labels and eps are set so that each net is about 50% right, and 25% robust."""
     for name, count in IMAGES.items():
         model = NETS[name]().to(device).eval()
-        x = torch.rand(count * (1 if device.type == "cpu" else 16), *SHAPE, device=device)
+        count = count if device.type == "cpu" else min(16 * count, TEST_SET)
+        x = torch.rand(count, *SHAPE, device=device)
         with torch.no_grad():
             y = _predictions_of_all_classes(model, x)
         eps = _eps_that_breaks_half(model, x[:32], y[:32])

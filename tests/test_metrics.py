@@ -196,6 +196,29 @@ def test_zero_gradients_are_no_robustness():
         robust_accuracy(rounding, [(x, y)], lambda model, x, y: x)
 
 
+def test_a_sample_on_which_pgd_never_moves_gets_a_second_opinion():
+    def dead_below_half(x):
+        return torch.stack([0.01 + 0 * x[:, 0], (x[:, 0] - 0.5).relu()], dim=1)
+
+    x, y = torch.tensor([[0.45, 0.5], [0.2, 0.5]]), torch.tensor([0, 0])
+    assert robust_accuracy(dead_below_half, [(x, y)], PGD(0.1, random_start=False)) == 0.5
+
+
+def test_a_survivor_of_pgd_costs_one_gradient_for_each_step():
+    def gradients(steps):
+        rows = []
+
+        def model(x):
+            rows.append(len(x) * x.requires_grad)
+            return x
+
+        x, y = torch.tensor([[0.9, 0.1]] * 64), torch.zeros(64).long()
+        assert robust_accuracy(model, [(x, y)], PGD(0.1, steps), fast=False) == 1
+        return rows.count(64)
+
+    assert (gradients(3), gradients(7)) == (3, 7)
+
+
 @pytest.mark.parametrize("attack", [PGD(), MarginAttack(), AutoAttack()])
 @pytest.mark.parametrize(
     "model", [lambda x: x * torch.nan, lambda x: torch.where(x >= 0, x, (-1 - x).sqrt())]
