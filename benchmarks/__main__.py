@@ -15,7 +15,7 @@ from avalanche_robust.experiments.data import load_data
 from avalanche_robust.experiments.protocol.devices import environment, pick_device
 from avalanche_robust.experiments.store.results import read_results
 from avalanche_robust.experiments.store.saved import load_model
-from benchmarks import measuring, scaling, start_up, training, whole_run
+from benchmarks import measuring, scaling, start_up, to_accuracy, training, whole_run
 from benchmarks.timing import HEADER, Row
 
 Part = Literal[
@@ -26,10 +26,11 @@ Part = Literal[
     "herding",
     "scaling",
     "start-up",
+    "whole-run",
+    "to-accuracy",
     "trained-pgd",
     "margin",
     "autoattack",
-    "whole-run",
 ]
 
 
@@ -38,21 +39,23 @@ class Speed:
     """Time each path beside Avalanche with torchattacks, plain and tuned, as a Markdown table."""
 
     run: Path | None = None
-    """A finished run at eps 8/255, whose model and data serve the last four parts."""
+    """A finished run at eps 8/255, whose model and data serve the last three parts."""
+    data: str | None = None
+    """For whole-run and to-accuracy."""
+    preset: str = "cpu"
+    """Of those two."""
     only: tuple[Part, ...] = ()
     """By default every part that can run."""
     rounds: int = 2
     autoattack_samples: int = 250
     epochs: int = 2
-    """Of the whole run, which has the preset of `run`."""
+    """Of those two, in each stage."""
     device: str = "auto"
 
     def execute(self) -> None:
         parts = self._parts()
         if missing := set(self.only) - set(parts):
-            raise ValueError(
-                f"{' and '.join(sorted(missing))} need a finished run: pass --run DIR."
-            )
+            raise ValueError(f"{' and '.join(sorted(missing))} cannot run without --run or --data.")
         logging.disable(logging.WARNING)
         facts = environment(pick_device(self.device))
         print(facts["hardware"], facts["versions"], "", HEADER, sep="\n")
@@ -72,17 +75,18 @@ class Speed:
             "start-up": start_up.start_up,
         }
         parts: dict = {k: partial(part, device, self.rounds) for k, part in on_random_data.items()}
+        if self.data is not None:
+            options = self.data, self.preset, self.epochs, device
+            parts["whole-run"] = partial(whole_run.whole_run, *options)
+            parts["to-accuracy"] = partial(to_accuracy.to_accuracy, *options)
         if self.run is not None:
-            config = read_results(self.run / "results.json")["config"]
-            source = config["data"]
+            source = read_results(self.run / "results.json")["config"]["data"]
             trained = measuring.TrainedModel(
                 load_model(self.run), load_data(source), self.autoattack_samples, device
             )
             parts["trained-pgd"] = partial(trained.pgd, self.rounds)
             parts["margin"] = partial(trained.beside_pyautoattack, MarginAttack())
             parts["autoattack"] = partial(trained.beside_pyautoattack, AutoAttack())
-            options = source, config["preset"], self.epochs, device
-            parts["whole-run"] = partial(whole_run.whole_run, *options)
         return parts
 
 
