@@ -3,18 +3,28 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 import tyro
 
 from avalanche_robust.experiments import load_data
 
 
-def subset(source: str, out: Path, /, classes: int) -> None:
-    """Save the first classes of a data set as an .npz file."""
+def subset(source: str, out: Path, /, classes: int | None = None, share: float = 1.0) -> None:
+    """Save a part of a data set as an .npz file.
+
+    Args:
+        classes: Keep only the first so many.
+        share: Keep the first such share of each class's images, in both splits.
+    """
+    if not 0 < share <= 1:
+        raise ValueError(f"share is {share}; it must be above 0, and at most 1.")
     data, arrays = load_data(source), {}
     for split in ("train", "test"):
         x, y = getattr(data, f"x_{split}"), getattr(data, f"y_{split}")
-        arrays[f"x_{split}"] = x[y < classes].permute(0, 2, 3, 1).numpy()
-        arrays[f"y_{split}"] = y[y < classes].numpy()
+        by_class = [(y == label).nonzero()[:, 0] for label in y.unique()[:classes]]
+        kept = torch.cat([own[: round(share * len(own))] for own in by_class]).sort().values
+        arrays[f"x_{split}"] = x[kept].permute(0, 2, 3, 1).numpy()
+        arrays[f"y_{split}"] = y[kept].numpy()
     np.savez(out, **arrays)
 
 
