@@ -26,7 +26,7 @@ def to_accuracy(source: str, name: str, epochs: int, device: torch.device) -> It
     for length in range(1, epochs + 1):
         ours, robust = _trained(_best, replace(config, epochs=length), data, device)
         yield Row(
-            f"Training `best` for {length} epochs a stage, and PGD-7 replay for {epochs}",
+            f"Training, with epochs a stage: `best` {length}, PGD-7 replay {epochs}",
             {OURS: ours, TUNED: theirs},
             f"{robust:.2%} robust; replay {goal:.2%}",
         )
