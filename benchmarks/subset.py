@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 import tyro
 
 from avalanche_robust.experiments import load_data
+from avalanche_robust.metrics.sampling import proportional_order
 
 
 def subset(source: str, out: Path, /, classes: int | None = None, share: float = 1.0) -> None:
@@ -21,8 +21,8 @@ def subset(source: str, out: Path, /, classes: int | None = None, share: float =
     data, arrays = load_data(source), {}
     for split in ("train", "test"):
         x, y = getattr(data, f"x_{split}"), getattr(data, f"y_{split}")
-        by_class = [(y == label).nonzero()[:, 0] for label in y.unique()[:classes]]
-        kept = torch.cat([own[: round(share * len(own))] for own in by_class]).sort().values
+        order = proportional_order(y, np.arange(len(y)))[: round(share * len(y))].sort().values
+        kept = order if classes is None else order[y[order] < classes]
         arrays[f"x_{split}"] = x[kept].permute(0, 2, 3, 1).numpy()
         arrays[f"y_{split}"] = y[kept].numpy()
     np.savez(out, **arrays)

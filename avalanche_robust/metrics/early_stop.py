@@ -21,21 +21,17 @@ def unbroken(
     x: Tensor,
     y: Tensor,
     size: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The samples that needed all steps: their indices, end points, and if the last had a slope.
+) -> tuple[Tensor, Tensor]:
+    """The indices of the samples that needed all of the attack's steps, and where they ended.
 
     Each other sample fooled `search` at one step, and did not `survive` the next.
     """
     x_adv = torch.cat([attack.start(search.arrange(batch)) for batch in x.split(size)]).contiguous()
     left = torch.arange(len(x), device=x.device)
-    predicted, had_slope = torch.empty_like(y), torch.zeros_like(y, dtype=torch.bool)
+    predicted = torch.empty_like(y)
 
     def advance(leg: PGD, rows: Tensor) -> None:
-        def note(gradient: Tensor) -> None:
-            had_slope[rows] = has_slope(gradient)
-
         def watched(point: Tensor) -> Tensor:
-            point.register_hook(note)
             predicted[rows] = (logits := search(point)).argmax(dim=1)
             return logits
 
@@ -51,9 +47,4 @@ def unbroken(
         if remaining > STEPS_BETWEEN_LOOKS and len(fooled := left[~stays]):
             stays[~stays] = survives(x_adv[fooled], y[fooled])
             left = left[stays]
-    return left, x_adv[left], had_slope[left]
-
-
-def has_slope(gradient: Tensor) -> Tensor:
-    """For each row, whether its gradient is neither 0 nor NaN."""
-    return gradient.abs().amax(dim=tuple(range(1, gradient.ndim))) > 0
+    return left, x_adv[left]

@@ -31,7 +31,7 @@ from avalanche_robust.checks.outputs import Reading
 from avalanche_robust.fast.frozen import FastPath, FrozenModel, Shortcuts
 from avalanche_robust.fast.twin import shallow_copy
 from avalanche_robust.method.rows import Rows
-from avalanche_robust.metrics.early_stop import has_slope, unbroken
+from avalanche_robust.metrics.early_stop import unbroken
 
 Attacks = Attack | Sequence[Attack] | Mapping[str, Attack] | None
 BATCH_VALUES = 2**19  # 128 CIFAR images, once rounded down to a power of two
@@ -188,12 +188,10 @@ def _survivors(
         x_adv = torch.cat([checked_result(attack, search, a, b) for a, b in batches])
         return _withstood(attack, search, real, x, y, x_adv.contiguous(), spot_check)
     survived = torch.zeros_like(y, dtype=torch.bool)
-    left, x_adv, had_slope = unbroken(
-        attack, search, lambda a, b: _wins(_logits(real, a), b), x, y, _size(real, x)
-    )
+    size = _size(real, x)
+    left, x_adv = unbroken(attack, search, lambda a, b: _wins(_logits(real, a), b), x, y, size)
     if len(left):
-        rows = x[left], y[left], x_adv
-        survived[left] = _withstood(attack, search, real, *rows, spot_check, had_slope)
+        survived[left] = _withstood(attack, search, real, x[left], y[left], x_adv, spot_check)
     return survived
 
 
@@ -205,21 +203,14 @@ def _withstood(
     y: Tensor,
     x_adv: Tensor,
     spot_check: bool,
-    had_slope: Tensor | None = None,
 ) -> Tensor:
-    """Which samples are right at `x_adv`, and not merely because the attack had no way to go.
-
-    had_slope: at the attack's last step, where that is known.
-    """
+    """Which samples are right at `x_adv`, and not merely because the attack had no way to go."""
     logits = _logits(real, x_adv)
     survived = _wins(logits, y)
     if is_tailored(attack):
         return survived
-    if had_slope is None or search.reading.mended:
-        had_slope = survived.clone()
-        had_slope[survived] = _has_own_slope(search, x_adv[survived], y[survived])
-    saturated = logits.softmax(dim=1).amax(dim=1) == 1  # cross-entropy has rounded to 0
-    doubted = survived & (saturated | ~had_slope)
+    doubted = survived.clone()
+    doubted[survived] = _had_no_slope(search, x_adv[survived], y[survived], logits[survived])
     ball, others = declared_ball(attack), survived & ~doubted
     if spot_check and ball and others.any():
         rows = x[others], y[others]
@@ -238,15 +229,17 @@ def _withstood(
     return survived
 
 
-def _has_own_slope(model: FrozenModel, x: Tensor, y: Tensor) -> Tensor:
-    """By the model's own gradient, even if attacks follow a mended one."""
+def _had_no_slope(model: FrozenModel, x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
+    """Where cross-entropy has rounded to 0, or the model's own gradient is 0 or NaN."""
+    saturated = logits.softmax(dim=1).amax(dim=1) == 1
     if len(x) == 0:
-        return y.bool()
+        return saturated
     if model.reading.mended:
         unmended: Any = shallow_copy(model.source)
         unmended.reading = replace(model.reading, mended=False)
         model = FrozenModel(unmended, model.shortcuts)
-    return has_slope(_in_batches(partial(cross_entropy_gradient, model), _size(model, x), x, y))
+    slopes = _in_batches(partial(cross_entropy_gradient, model), _size(model, x), x, y)
+    return saturated | ~(slopes.flatten(1).abs().amax(1) > 0)
 
 
 def _wins(logits: Tensor, y: Tensor) -> Tensor:
