@@ -204,19 +204,15 @@ def test_a_sample_on_which_pgd_never_moves_gets_a_second_opinion():
     assert robust_accuracy(dead_below_half, [(x, y)], PGD(0.1, random_start=False)) == 0.5
 
 
-def test_a_survivor_of_pgd_costs_one_gradient_for_each_step():
-    def gradients(steps):
-        rows = []
+def test_a_sample_whose_last_step_lands_on_a_plateau_gets_a_second_opinion():
+    def lured_away(x):
+        rival = 0.1 * x[:, 0].clamp(max=0.55) + 20 * (0.45 - x[:, 0]).relu()
+        return torch.stack([0.2 + 0 * rival, rival], dim=1)
 
-        def model(x):
-            rows.append(len(x) * x.requires_grad)
-            return x
-
-        x, y = torch.tensor([[0.9, 0.1]] * 64), torch.zeros(64).long()
-        assert robust_accuracy(model, [(x, y)], PGD(0.1, steps), fast=False) == 1
-        return rows.count(64)
-
-    assert (gradients(3), gradients(7)) == (3, 7)
+    x, y = torch.tensor([[0.5, 0.5]]), torch.tensor([0])
+    attack = PGD(0.1, steps=1, step_size=0.1, random_start=False)
+    assert lured_away(x - 0.1).argmax() == 1
+    assert robust_accuracy(lured_away, [(x, y)], attack) == 0
 
 
 @pytest.mark.parametrize("attack", [PGD(), MarginAttack(), AutoAttack()])
