@@ -22,12 +22,9 @@ docs: .venv/installed-for-tests
 	$(BIN)/mkdocs build --strict
 
 # torchattacks pins a release of requests that wandb, which Avalanche needs, has outgrown.
-.venv/installed: setup.cfg
+.venv/installed-for-tests: EXTRAS := [test]
+.venv/installed .venv/installed-for-tests: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.$(EXTRAS)'
 	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1
-	touch $@
-
-.venv/installed-for-tests: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[test]'
-	touch $@
+	touch .venv/installed $@

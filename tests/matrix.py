@@ -428,9 +428,16 @@ ROWS = [
     Row("ObjectDetectionTemplate", detection, **NO_LABELS),
 ]
 
-# Where a strategy is only a plugin on Naive, `make test` tries it in one of its two forms.
+COSTLY = ("LearningToPrompt", "lamaml.LaMAML", "GSS_greedy", "MER")
+
+
+def is_left_to_test_all(row):
+    """`make test` audits these with TABA on the CPU, and tries them in no other way."""
+    return row.name in COSTLY or "as_plugin" in repr(row.build)  # the latter has another form
+
+
 EACH_FORM = [
-    pytest.param(row, id=row.name, marks=[pytest.mark.slow] * ("as_plugin" in repr(row.build)))
+    pytest.param(row, id=row.name, marks=[pytest.mark.slow] * is_left_to_test_all(row))
     for row in ROWS
     if not row.refused
 ]

@@ -111,6 +111,7 @@ def test_online_replay_and_a_nearest_mean_head():
     torch.testing.assert_close(model.eval_classifier.class_means.norm(dim=1), torch.ones(6))
 
 
+@pytest.mark.slow
 def test_worker_processes():
     audit = Audit()
     jittered = transforms.Compose([transforms.RandomVerticalFlip(), toy.NORMALIZE])
@@ -245,7 +246,9 @@ MODELS = {
 STREAM_KEY = "RobustAcc_PGD_Stream/eval_phase/test_stream/Task000"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "torchvision")) for n in MODELS]
+)
 @pytest.mark.parametrize("method", [taba, pytest.param(best, marks=pytest.mark.slow)])
 def test_every_kind_of_model(name, method):
     audit, benchmark = Audit(), toy.benchmark(8)

@@ -208,6 +208,7 @@ def release(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_taba_trains_the_weights_of_0_3_0_bit_for_bit(release):
     script = SEEDED_TABA + "pickle.dump(weights, open('weights', 'wb'))"
     environment = os.environ | {"PYTHONPATH": f"{release}{os.pathsep}{release / 'tests'}"}

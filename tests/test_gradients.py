@@ -159,7 +159,6 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(x.transpose(1, 2).flatten(2))[0][:, -1])
 
 
-EMULATED_HALF = pytest.param(torch.float16, marks=pytest.mark.slow)
 HONEST = {
     "resnet": lambda: torchvision.models.resnet18(num_classes=10),
     "max pooling": lambda: torchvision.models.squeezenet1_1(num_classes=10),
@@ -168,8 +167,17 @@ HONEST = {
 }
 
 
-@pytest.mark.parametrize("name", HONEST)
-@pytest.mark.parametrize("dtype", [torch.float32, EMULATED_HALF, torch.bfloat16], ids=str)
+def slow_if_emulated(name, dtype):
+    is_slow = dtype == torch.float16 or (name, dtype) == ("resnet", torch.bfloat16)
+    return pytest.param(name, dtype, id=f"{name}-{dtype}", marks=[pytest.mark.slow] * is_slow)
+
+
+DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [slow_if_emulated(n, d) for n in HONEST for d in DTYPES]
+)
 def test_no_honest_model_is_refused_or_doubted(name, dtype):
     model, x = HONEST[name](), torch.rand(16, 3, 32, 32)
     model(x)  # BatchNorm's statistics make a deep net's gradient far more jagged
