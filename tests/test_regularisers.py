@@ -33,6 +33,8 @@ def test_eight_epochs_train_as_without_them_and_nine_do_not(part):
 
 
 def test_each_update_is_the_gradient_at_the_worst_weights_nearby():
+    shares = [0, 0.25, 0.5, 0.75, *[1] * 24, *(1 + n / 28 for n in range(1, 29)), 2, 2]
+
     class Transcription(SupervisedPlugin):
         checked = 0
 
@@ -47,7 +49,7 @@ def test_each_update_is_the_gradient_at_the_worst_weights_nearby():
                 loss = cross_entropy(net(strategy.mb_x), strategy.mb_y)
                 return torch.autograd.grad(loss, weights)
 
-            gamma = 0.2 * [0, 0.25, 0.5, 0.75, 1, 1][strategy.clock.train_exp_epochs]
+            gamma = 0.2 * shares[strategy.clock.train_exp_epochs]
             for weight, slope in zip(weights, slopes(), strict=True):
                 if weight.ndim > 1:
                     weight.data += gamma * weight.norm() * slope / slope.norm()
@@ -56,8 +58,8 @@ def test_each_update_is_the_gradient_at_the_worst_weights_nearby():
             self.checked += 1
 
     plugins = adversarial(fast=False), WeightPerturbationPlugin(0.2, delay=1), Transcription()
-    toy.trained(*plugins, stream=toy.benchmark(4).train_stream[:1], train_epochs=6)
-    assert plugins[-1].checked >= 6
+    toy.trained(*plugins, stream=toy.benchmark(4).train_stream[:1], train_epochs=len(shares))
+    assert plugins[-1].checked >= len(shares)
 
 
 def test_weights_that_do_not_move_come_back_exactly():

@@ -9,12 +9,16 @@ from torch import Tensor
 from avalanche_robust.method.step import Step
 from avalanche_robust.plugins.late import PLAIN_EPOCHS, LatePlugin
 
+# The longer an experience trains, the more there is to hold back.
+STEADY_EPOCHS, MOST_GROWTH = 28, 2
+
 
 class WeightPerturbationPlugin(LatePlugin):
     """Each update follows the gradient at the worst weights nearby, for one more pass each way.
 
     Args:
-        gamma: Each weight matrix moves uphill by this share of its norm.
+        gamma: Each weight matrix moves uphill by this share of its norm. It grows in proportion
+            to the epochs from the 28th of an experience, up to twice that.
         delay: It is off for this many epochs of each experience, and then rises over four.
     """
 
@@ -26,7 +30,9 @@ class WeightPerturbationPlugin(LatePlugin):
 
     @contextmanager
     def around_update(self, step: Step) -> Iterator[None]:
-        gamma = self.gamma * self.strength(step.strategy)
+        epoch = step.strategy.clock.train_exp_epochs + 1
+        growth = min(max(epoch / STEADY_EPOCHS, 1), MOST_GROWTH)
+        gamma = self.gamma * self.strength(step.strategy) * growth
         if not (gamma and (pairs := _slopes(step))):
             yield
             return

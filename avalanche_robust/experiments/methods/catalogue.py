@@ -19,7 +19,7 @@ SUFFIXES: dict[str, tuple[Any, type]] = {
     "best": (Setup.best, BestPlugin),
 }
 # How often each has changed so that its figures differ. Runs of two revisions are never averaged.
-CHANGES = {"best": 1, "flair": 2, "icarl": 1}
+CHANGES = {"best": 2, "flair": 2, "icarl": 1}
 
 
 def revision(name: str) -> int:
